@@ -1,0 +1,1 @@
+"""Thin translations from each kind of training loop to step events."""

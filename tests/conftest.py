@@ -1,0 +1,34 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import has_gpu, lacking
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("long", settings.get_profile("quick"), max_examples=20_000)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def pytest_runtest_setup(item):
+    marks = {mark.name for mark in item.iter_markers()}
+    if "nsys" in marks and not shutil.which("nsys"):
+        lacking("nsys on PATH")
+    if "gpu" in marks and not has_gpu():
+        pytest.skip("needs a real GPU")
+    if "simulator" in marks and has_gpu():
+        pytest.skip("reads the simulator, and this machine has a real GPU")
+    if marks & {"cuda", "simulator"} and not has_gpu():
+        import torch
+
+        if not (torch.version.cuda or "").startswith("13."):
+            pytest.skip("the simulator needs a CUDA 13 build of torch")
+        if not shutil.which("g++"):
+            lacking("g++ to build the simulator")

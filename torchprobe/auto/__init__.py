@@ -1,0 +1,1 @@
+"""Steps and phases found in loops that do not mark them."""

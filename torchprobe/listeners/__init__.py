@@ -1,0 +1,1 @@
+"""The built-in listeners. None knows another, or any framework."""
