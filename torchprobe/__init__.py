@@ -1,0 +1,50 @@
+"""Profiling for PyTorch that can stay switched on."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from torchprobe.events import Listener as Listener
+    from torchprobe.events import Step as Step
+    from torchprobe.launch.supervisor import relaunch_under_nsys as relaunch_under_nsys
+    from torchprobe.memory.watch import watch_oom as watch_oom
+    from torchprobe.nsight import capture as capture
+    from torchprobe.options import Memory as Memory
+    from torchprobe.options import Nsight as Nsight
+    from torchprobe.options import Trace as Trace
+    from torchprobe.probe import Probe as Probe
+    from torchprobe.spans import mark as mark
+    from torchprobe.spans import span as span
+    from torchprobe.stepping import count as count
+    from torchprobe.stepping import step as step
+
+# Loaded on first use, so that the command line and the reports never import torch.
+_HOMES = {
+    "Listener": "events",
+    "Memory": "options",
+    "Nsight": "options",
+    "Probe": "probe",
+    "Step": "events",
+    "Trace": "options",
+    "capture": "nsight",
+    "count": "stepping",
+    "mark": "spans",
+    "relaunch_under_nsys": "launch.supervisor",
+    "span": "spans",
+    "step": "stepping",
+    "watch_oom": "memory.watch",
+}
+
+if not TYPE_CHECKING:
+    __all__ = list(_HOMES)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'torchprobe' has no attribute {name!r}")
+        globals()[name] = export = getattr(import_module(f"torchprobe.{_HOMES[name]}"), name)
+        return export
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})

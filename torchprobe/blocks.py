@@ -1,0 +1,112 @@
+"""Context managers that also decorate functions, generators and coroutines."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import AsyncGenerator, Callable, Generator
+from contextlib import AbstractContextManager, nullcontext
+from types import TracebackType
+from typing import Any, TypeVar, cast
+
+from torch.compiler import is_dynamo_compiling
+
+from torchprobe.torch_private import transparent_wrapper
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Manager = AbstractContextManager[Any]
+
+
+class Block:
+    """A subclass defines a re-entrant `__enter__` and `__exit__`, each marked `never_compiled`.
+
+    Its factory function returns `nullcontext()` while Dynamo traces: that is the only context manager that
+    leaves the user's graphs exactly as they were.
+    """
+
+    __slots__ = ()
+
+    def __enter__(self) -> Any:
+        raise NotImplementedError
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        raise NotImplementedError
+
+    def around_generator(self) -> tuple[Manager, Manager]:
+        """What holds a generator's whole life, and what holds each stretch between its yields."""
+        return self, nullcontext()
+
+    def across_awaits(self) -> Manager:
+        """The form of this block that other tasks may run inside."""
+        return self
+
+    def __call__(self, function: Function) -> Function:
+        if isinstance(function, staticmethod | classmethod):
+            return cast(Function, type(function)(self(function.__func__)))
+        if inspect.isgeneratorfunction(function):
+            wrap = _wrap_generator
+        elif inspect.iscoroutinefunction(function):
+            wrap = _wrap_coroutine
+        elif inspect.isasyncgenfunction(function):
+            wrap = _wrap_async_generator
+        else:
+            wrap = _wrap_function
+        return cast(Function, functools.wraps(function)(transparent_wrapper(wrap(self, function))))
+
+
+def _wrap_function(block: Block, function: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return function(*args, **kwargs)
+        with block:
+            return function(*args, **kwargs)
+
+    return wrapper
+
+
+def _wrap_coroutine(block: Block, function: Callable[..., Any]) -> Callable[..., Any]:
+    async def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with block.across_awaits():
+            return await function(*args, **kwargs)
+
+    return wrapper
+
+
+def _wrap_generator(block: Block, function: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+        if is_dynamo_compiling():
+            return (yield from function(*args, **kwargs))
+        life, stretch = block.around_generator()
+        with life:
+            inner = function(*args, **kwargs)
+            resume, sent = inner.send, None
+            while True:
+                try:
+                    with stretch:
+                        item = [resume(sent)]
+                except StopIteration as stop:
+                    return stop.value
+                try:
+                    resume, sent = inner.send, (yield item.pop())  # popped, so that we keep no tensor alive
+                except BaseException as error:
+                    resume, sent = inner.throw, error
+
+    return wrapper
+
+
+def _wrap_async_generator(block: Block, function: Callable[..., Any]) -> Callable[..., Any]:
+    async def wrapper(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+        inner = function(*args, **kwargs)
+        resume, sent = inner.asend, None
+        while True:
+            try:
+                with block.across_awaits():
+                    item = [await resume(sent)]
+            except StopAsyncIteration:
+                return
+            try:
+                resume, sent = inner.asend, (yield item.pop())
+            except BaseException as error:
+                resume, sent = inner.athrow, error
+
+    return wrapper

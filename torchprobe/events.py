@@ -1,0 +1,71 @@
+"""The step events that every loop is mapped onto, and the class that listens to them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torchprobe.run import Run
+    from torchprobe.spans import Span
+
+TRAIN = "train"
+VALIDATION = "validation"
+PHASES = ("data", "forward", "backward", "optimizer")
+
+
+class Step:
+    """One weight update in training; one batch in any other stage. Its times are final in `on_step_end`."""
+
+    empty = False
+    """No batch came. The step is not counted, and the next one takes its number."""
+    phase: str | None = None
+    """The phase that is running."""
+    start_ns = 0
+    """On the clock of `time.perf_counter_ns`."""
+    duration_ns = 0
+    """Host time, less that of nested steps."""
+    gap_ns = 0
+    """Time before it that belonged to no step."""
+    probe_ns = 0
+    """Time spent in listeners since the last step."""
+
+    def __init__(self, stage: str, number: int, parent: Step | None = None) -> None:
+        self.stage = stage
+        self.number = number
+        self.parent = parent
+        self.host_ns: dict[str, int] = {}
+        self.spans: dict[str, list[int]] = {}
+        self.events: dict[str, int] = {}
+        self.facts: dict[str, Any] = {}
+        """What a listener puts here joins the step's row in the run directory."""
+
+    def __repr__(self) -> str:
+        return f"Step({self.stage!r}, {self.number})"
+
+
+class Listener:
+    """Override what you need. Hooks run on the training thread; one that raises or hangs is dropped."""
+
+    def on_start(self, run: Run) -> None:
+        """The Probe has started."""
+
+    def on_step_start(self, step: Step) -> None:
+        """Called before the step's clock and NVTX range start."""
+
+    def on_step_end(self, step: Step) -> None:
+        """Called after they have stopped, also for an `empty` step or one that an exception ended."""
+
+    def on_phase(self, step: Step, phase: str | None) -> None:
+        """From now on the step's time belongs to `phase`, or to none."""
+
+    def on_span_start(self, span: Span) -> None:
+        """A span has opened on the training thread. It has a `name`."""
+
+    def on_span_end(self, span: Span) -> None:
+        """That span has closed."""
+
+    def on_error(self, error: BaseException) -> None:
+        """An exception is leaving a step or the Probe. Each is reported once."""
+
+    def on_close(self) -> None:
+        """The Probe is closing. Every step and span has ended."""

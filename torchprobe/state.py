@@ -1,0 +1,49 @@
+"""What is running in this process now."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from torchprobe.options import disabled_from_outside
+from torchprobe.ranges import DEFAULT_DOMAIN, profiler_attached
+
+if TYPE_CHECKING:
+    from torchprobe.probe import Probe
+    from torchprobe.timeline import Timeline
+
+
+class _Now:
+    __slots__ = ("domain", "emitting", "mutes", "on_change", "probes", "spans", "thread", "timeline", "windows")
+
+    def __init__(self) -> None:
+        self.on_change: Callable[[], None] = lambda: None
+        self.reset()
+
+    def reset(self) -> None:
+        self.probes: list[Probe] = []
+        """Those that have started. The last is running, and the others wait for it to close."""
+        self.forget_timeline()
+        self.mutes = 0
+        """While above zero, NVTX is emitted only inside this process's own windows."""
+        self.windows = 0
+        self.changed()
+
+    def forget_timeline(self) -> None:
+        self.timeline: Timeline | None = None
+        self.thread: int | None = None
+        """The thread whose spans are timed."""
+        self.domain = DEFAULT_DOMAIN
+        self.spans: dict[str, list[int]] = {}
+
+    def changed(self) -> None:
+        """Call after a change to anything that decides how much a span has to do."""
+        self.emitting = profiler_attached() and not self.disabled and (self.windows > 0 or not self.mutes)
+        self.on_change()
+
+    @property
+    def disabled(self) -> bool:
+        return self.timeline is None if self.probes else disabled_from_outside()
+
+
+now = _Now()
