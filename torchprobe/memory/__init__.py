@@ -1,0 +1,1 @@
+"""The side of memory watching that runs in the job: history, snapshots and out-of-memory errors."""

@@ -1,0 +1,141 @@
+"""Finds the lines whose live memory grows step after step."""
+
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import accumulate
+from statistics import median
+from typing import NamedTuple
+
+from .device import Device
+from .growth import Growth, steady_growth
+from .layout import Block
+from .stacks import NO_STACK, OPTIMIZER, SETUP, Stack
+from .steps import LOOP
+
+_MAX_STEPS = 2000
+_MAX_STACKS = 200
+_MIN_REPLACEMENTS = 4
+
+
+class Source(NamedTuple):
+    """A stack, or all the stacks of one line, that leaks."""
+
+    stack: Stack
+    bytes: int
+    per_step: float
+    rises: int
+
+
+class Leak(NamedTuple):
+    lines: list[Source]
+    """The worst first."""
+    stacks: int
+    certain: bool
+
+    @property
+    def bytes(self) -> int:
+        return sum(line.bytes for line in self.lines)
+
+    @property
+    def per_step(self) -> float:
+        return sum(line.per_step for line in self.lines)
+
+
+def find_leak(device: Device) -> Leak | None:
+    """The trace names the lines. The Probe's totals per step reach further back, and stand in where it is short."""
+    lasting = _lasting_blocks(device)
+    sources = list(_growing_stacks(device, lasting))
+    traced = sum(source.bytes for source in sources)
+    trends = filter(None, (trend.growth() for trend in device.trends.values()))
+    overall = max(trends, key=lambda growth: growth.total, default=None)
+    if overall and overall.total > traced:
+        if sum(source.per_step for source in sources) >= overall.per_step / 2:
+            sources = [source._replace(bytes=source.bytes * overall.total // traced) for source in sources]
+        elif overall.total > 2 * traced and not _workload_grew(device):
+            sources = _likeliest_source(device, lasting, overall)
+    if not sources:
+        return None
+    by_line = defaultdict(list)
+    for source in sorted(sources, key=lambda source: -source.bytes):
+        by_line[source.stack.site].append(source)
+    lines = [
+        same[0]._replace(bytes=sum(source.bytes for source in same), per_step=sum(source.per_step for source in same))
+        for same in by_line.values()
+    ]
+    lines.sort(key=lambda line: -line.bytes)
+    steps_are_known = not (device.steps.starts and device.steps.starts[-1].stage == LOOP)
+    return Leak(lines, len(sources), certain=steps_are_known and lines[0].rises > 2)
+
+
+def _lasting_blocks(device: Device) -> dict[Stack, list[Block]]:
+    """The live blocks from before the running step, for the stacks that hold the most."""
+    blocks = defaultdict(list)
+    sizes: Counter[Stack] = Counter()
+    for block in device.layout.blocks.values():
+        if block.born < device.steps.current if block.born is not None else block.stack is not NO_STACK:
+            blocks[block.stack].append(block)
+            sizes[block.stack] += block.size
+    return {stack: blocks[stack] for stack, _ in sizes.most_common(_MAX_STACKS)}
+
+
+def _growing_stacks(device: Device, lasting: dict[Stack, list[Block]]) -> Iterator[Source]:
+    starts = device.steps.starts[-_MAX_STEPS:]
+    edges = [start.position for start in starts]
+    # Each stage has its own series, so that a long validation does not hide a leak in training.
+    samples: dict[str | None, list[int]] = {}
+    for at, start in enumerate(starts[:-1]):
+        samples.setdefault(start.stage, [at]).append(at + 1)
+
+    changes = {stack: [0] * (len(edges) + 1) for stack in lasting}
+    for allocation in device.history.allocations:
+        if (change := changes.get(allocation.stack)) is not None:
+            change[bisect_right(edges, allocation.born)] += allocation.size
+            if allocation.freed is not None:
+                change[bisect_right(edges, allocation.freed)] -= allocation.size
+
+    totals = [device.history.allocated[edge] for edge in edges]
+    workload_grew = _workload_grew(device)
+    for stack, blocks in lasting.items():
+        held = sum(block.size for block in blocks)
+        levels = [min(level, held) for level in accumulate(changes[stack])]
+        found = [(growth, ats) for ats in samples.values() if (growth := steady_growth([levels[at] for at in ats]))]
+        if not found:
+            continue
+        growth, ats = max(found, key=lambda pair: pair[0].rises)
+        # A bounded queue seems to grow while it replaces blocks that are older than the history.
+        if totals[ats[-1]] - min(totals[ats[growth.first - 1] : ats[-1]]) < growth.total / 2:
+            continue
+        piles_up = len({-1 if block.born is None else bisect_right(edges, block.born) for block in blocks}) > 1
+        if piles_up or (growth.rises >= _MIN_REPLACEMENTS and not workload_grew):
+            yield Source(stack, held if growth.first <= 2 else growth.total, growth.per_step, growth.rises)
+
+
+def _workload_grew(device: Device) -> bool:
+    """Whether the steps' temporaries have grown, as they do with longer inputs and do not with a leak."""
+    starts = device.steps.starts[-_MAX_STEPS:]
+    edges = [start.position for start in starts]
+    temporaries = [0] * (len(edges) + 1)
+    for allocation in device.history.allocations:
+        step = bisect_right(edges, allocation.born)
+        if allocation.freed is not None and bisect_right(edges, allocation.freed) == step:
+            temporaries[step] += allocation.size
+    alike = [size for size, start in zip(temporaries[1:-1], starts, strict=False) if start.stage == starts[-1].stage]
+    half = len(alike) // 2
+    return bool(half) and median(alike[-half:]) > 1.25 * median(alike[:half])
+
+
+def _likeliest_source(device: Device, lasting: dict[Stack, list[Block]], overall: Growth) -> list[Source]:
+    """Blocks keep their stacks for longer than the trace keeps its entries."""
+    starts = device.steps.starts
+    running = {allocation.stack for allocation in device.history.allocations_from(starts[0].position if starts else 0)}
+    suspects = [
+        (stack in running, size, stack)
+        for stack, blocks in lasting.items()
+        if stack.phase not in (SETUP, OPTIMIZER) and (stack in running or len(blocks) > 2)
+        if overall.total / 10 <= (size := sum(block.size for block in blocks)) <= overall.total * 2
+    ]
+    stack = max(suspects, key=lambda suspect: suspect[:2])[2] if suspects else NO_STACK
+    if overall.rises < _MIN_REPLACEMENTS and not suspects:
+        return []
+    return [Source(stack, overall.total, overall.per_step, overall.rises)]

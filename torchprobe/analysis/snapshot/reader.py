@@ -1,0 +1,105 @@
+"""Loads a snapshot that a stranger may have written."""
+
+import gc
+import gzip
+import io
+import multiprocessing
+import os
+import pickle
+import resource
+import signal
+import zlib
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from torchprobe.errors import InputError
+from torchprobe.report.units import format_bytes, printable
+
+Result = TypeVar("Result")
+
+MAX_BYTES = 4 << 30
+MAX_GZIP_RATIO = 300
+_GZIP_MAGIC = b"\x1f\x8b"
+_CHUNK = 1 << 20
+
+# Real snapshots take about 12 bytes of memory per byte of file, and a second per 20 MB.
+_BASE_MEMORY, _MEMORY_PER_BYTE = 256 << 20, 64
+_BASE_SECONDS, _BYTES_PER_SECOND = 3, 1 << 20
+
+
+class _DataOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise InputError(f"it is a pickle that would run code ({printable(f'{module}.{name}', 60)})")
+
+
+def read_snapshot(path: Path, digest: Callable[[Any], Result]) -> Result:
+    """What `digest` makes of the file's content.
+
+    Even a pickle with no code in it can take gigabytes, spin for years or overflow the C stack in a few bytes.
+    So a child process does the work, under limits that grow with the file.
+    """
+    try:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+            return child.submit(_load_and_digest, path, digest).result()
+    except (BrokenExecutor, MemoryError):
+        reason = "it takes far more memory, time or nesting than a snapshot of its size"
+    except OSError as error:
+        reason = error.strerror or str(error)
+    except InputError as error:
+        reason = str(error)
+    raise InputError(f"cannot read {printable(path)} as a memory snapshot: {reason}.")
+
+
+def _load_and_digest(path: Path, digest: Callable[[Any], Result]) -> Result:
+    gc.disable()  # it would walk millions of entries over and over, and find nothing
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a crash is reported by the parent, in one line
+    try:
+        content = _content(path)
+        _limit_resources(len(content))
+        snapshot = _DataOnly(io.BufferedReader(io.BytesIO(content))).load()
+    except (EOFError, zlib.error, gzip.BadGzipFile, pickle.UnpicklingError) as error:
+        cut_off = isinstance(error, EOFError) or "truncated" in str(error)
+        raise InputError("it is empty or cut off" if cut_off else "it is damaged, or not a pickle") from None
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
+        raise InputError("it is damaged, or not a pickle") from None
+    del content
+    try:
+        return digest(snapshot)
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+        fault = printable(f"{type(error).__name__}: {error}", 80)
+        raise InputError(f"its content is not laid out like one ({fault})") from None
+
+
+def _content(path: Path) -> bytes:
+    size = path.stat().st_size
+    too_large = InputError(f"it holds more than {format_bytes(MAX_BYTES)}")
+    if size > MAX_BYTES:
+        raise too_large
+    if not path.is_file():
+        raise InputError("it is not a regular file")
+    content = path.read_bytes()
+    if not content.startswith(_GZIP_MAGIC):
+        return content
+    unpacked = io.BytesIO()
+    with gzip.open(io.BytesIO(content)) as stream:
+        while unpacked.write(stream.read(_CHUNK)):
+            if unpacked.tell() > MAX_BYTES:
+                raise too_large
+            if unpacked.tell() > MAX_GZIP_RATIO * size + _CHUNK:
+                raise InputError(f"it unpacks to more than {MAX_GZIP_RATIO} times its size")
+    return unpacked.getvalue()
+
+
+def _limit_resources(size: int) -> None:
+    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    for kind, wanted in (
+        (resource.RLIMIT_AS, mapped + _BASE_MEMORY + _MEMORY_PER_BYTE * size),
+        (resource.RLIMIT_CPU, int(sum(os.times()[:2])) + _BASE_SECONDS + size // _BYTES_PER_SECOND),
+        (resource.RLIMIT_CORE, 0),
+    ):
+        inherited = resource.getrlimit(kind)[0]
+        limit = wanted if inherited == resource.RLIM_INFINITY else min(wanted, inherited)
+        resource.setrlimit(kind, (limit, limit))

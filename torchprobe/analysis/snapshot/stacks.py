@@ -1,0 +1,131 @@
+"""Python stacks: whose line each is, and which phase it gives away."""
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .values import text, whole
+
+FORWARD, BACKWARD, OPTIMIZER, SETUP = "forward", "backward", "optimizer", "setup"
+
+_PACKAGE = Path(__file__).parents[2]
+OWN_FOLDERS = [f"{_PACKAGE}/"]
+if not (_PACKAGE / "adapters").is_dir():  # a checkout keeps them beside the package
+    OWN_FOLDERS.append(f"{_PACKAGE.parent}/adapters/")
+
+_NATIVE = re.compile(r"^(\?\?)?$|\.(c|cc|cpp|cxx|cu|cuh|h|hpp|inc|tcc|o|S|so(\.\d+)*)$")
+_TORCH = re.compile(r"-packages/(func)?torch/|(^|/)torch/(nn|optim|autograd|utils|cuda|amp|fx|distributed|_\w+)\b")
+_PLUMBING = re.compile(r"^<(frozen |eval_with_key)|/torchinductor_|/lib(64)?/python\d\.\d+t?/|/Lib/|/bin/[\w-]+$")
+_USER, _LIBRARY, _RUNTIME = range(3)
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    @property
+    def posix_path(self) -> str:
+        return self.file.replace("\\", "/")
+
+    @property
+    def short_name(self) -> str:
+        return f"{self.posix_path.rpartition('/')[2]}:{self.line}"
+
+    @property
+    def owner(self) -> int:
+        path = self.posix_path
+        if _TORCH.search(path):
+            return _RUNTIME
+        if "/site-packages/" in path or "/dist-packages/" in path:
+            return _LIBRARY
+        return _RUNTIME if _PLUMBING.search(path) else _USER
+
+    @property
+    def is_users(self) -> bool:
+        return self.owner == _USER
+
+    @property
+    def calls_module(self) -> bool:
+        return self.function == "_call_impl"
+
+    def within(self, *parts: str) -> bool:
+        """Whether the file is, or is in, one of these parts of torch."""
+        path = self.posix_path
+        return any(f"torch/{part}" in path for part in parts)
+
+
+class Stack:
+    """Python frames, innermost first. A `StackTable` makes equal stacks one object."""
+
+    def __init__(self, frames: tuple[Frame, ...]) -> None:
+        self.frames = frames
+        self.thread = (frames[-1].file, frames[-1].function) if frames else None
+        """The outermost function, which is the same for all stacks of a thread."""
+
+    @cached_property
+    def site(self) -> Frame | None:
+        """The user's innermost line; failing that, a library's; failing that, torch's."""
+        return min(self.frames, key=lambda frame: frame.owner, default=None)
+
+    @cached_property
+    def via(self) -> Frame | None:
+        """The line of a library, such as a model zoo, that did the work for the user's line."""
+        inner = next((frame for frame in self.frames if frame.owner != _RUNTIME), None)
+        return None if inner == self.site else inner
+
+    @cached_property
+    def starts_backward(self) -> bool:
+        return any(
+            frame.function in ("backward", "grad") and frame.within("autograd/__init__") for frame in self.frames
+        )
+
+    @cached_property
+    def phase(self) -> str | None:
+        frames = self.frames
+        # The autograd engine's threads enter Python through a custom Function or a checkpoint.
+        if self.starts_backward or (frames and frames[-1].within("autograd/", "utils/checkpoint.py")):
+            return BACKWARD
+        for depth, frame in enumerate(frames):
+            if frame.calls_module or frame.function in ("forward", "training_step"):
+                return FORWARD
+            if "closure" in frame.function:
+                return None
+            if frame.within("optim/"):
+                return OPTIMIZER
+            if frame.function == "_apply" or (frame.function == "__init__" and depth < 4):
+                return SETUP
+        return None
+
+
+NO_STACK = Stack(())
+
+
+class StackTable:
+    """Turns PyTorch's lists of frames into stacks. They must outlive it: it knows them by identity."""
+
+    def __init__(self, own_folders: Iterable[str] = ()) -> None:
+        self._own_folders = (*OWN_FOLDERS, *own_folders)
+        self._frames: dict[int, Frame | None] = {}
+        self._by_identity: dict[tuple[int, ...], Stack] = {}
+        self._by_value = {NO_STACK.frames: NO_STACK}
+
+    def stack(self, frames: Sequence[Any] | None) -> Stack:
+        if not frames:
+            return NO_STACK
+        # PyTorch shares each frame between the lists, so this key spares reading nearly all of them.
+        identity = tuple(map(id, frames))
+        stack = self._by_identity.get(identity)
+        if stack is None:
+            python = tuple(filter(None, map(self._frame, frames)))
+            stack = self._by_identity[identity] = self._by_value.setdefault(python, Stack(python))
+        return stack
+
+    def _frame(self, raw: Any) -> Frame | None:
+        if id(raw) not in self._frames:
+            frame = Frame(text(raw["filename"]), whole(max(raw["line"] or 0, 0)), text(raw["name"]))
+            ours = frame.file.startswith(self._own_folders) or "-packages/torchprobe/" in frame.posix_path
+            self._frames[id(raw)] = None if ours or not frame.line or _NATIVE.search(frame.file) else frame
+        return self._frames[id(raw)]

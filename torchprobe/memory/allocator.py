@@ -1,0 +1,127 @@
+"""Every private part of PyTorch's CUDA allocator that torchprobe uses."""
+
+import gc
+import os
+from collections.abc import Callable
+from functools import cache, partial, wraps
+from typing import Any, NamedTuple
+
+import torch
+
+from torchprobe.log import harmless
+from torchprobe.torch_private import never_compiled
+
+WATCHING = "watching GPU memory"
+"""One name for all our failures here, so that one fault gives one warning."""
+
+_waiting: list[Callable[[], None]] = []
+
+
+class Usage(NamedTuple):
+    allocated: int
+    reserved: int
+    peak: int
+    retries: int
+
+
+def usage(device: int) -> Usage:
+    stats = torch.cuda.memory_stats_as_nested_dict(device)
+    allocated = stats["allocated_bytes"]["all"]
+    reserved = stats["reserved_bytes"]["all"]["current"]
+    return Usage(allocated["current"], reserved, allocated["peak"], stats["num_alloc_retries"])
+
+
+def capacity(device: int) -> int:
+    """The device's size, or the part of it that the memory fraction allows."""
+    total: int = torch.cuda.get_device_properties(device).total_memory
+    return int(total * torch.cuda.get_per_process_memory_fraction(device))
+
+
+def when_cuda_starts(callback: Callable[[], None]) -> None:
+    """Call it now, or just before the job's first allocation. Starting CUDA ourselves would break its forks."""
+    if torch.cuda.is_initialized():
+        callback()
+    elif callback not in _waiting:
+        _waiting.append(callback)
+        with harmless(WATCHING):
+            _join_cuda_start_up()
+
+
+def stop_waiting(callback: Callable[[], None]) -> None:
+    if callback in _waiting:
+        _waiting.remove(callback)
+
+
+@cache
+def _join_cuda_start_up() -> None:
+    os.register_at_fork(after_in_child=_waiting.clear)  # a child has none of its parent's Probes
+    torch.cuda._lazy_call(_cuda_has_started)
+
+
+@never_compiled
+def _cuda_has_started() -> None:
+    while _waiting:
+        with harmless(WATCHING):
+            _waiting.pop(0)()
+
+
+def require_native_backend() -> None:
+    if (backend := torch.cuda.get_allocator_backend()) != "native":
+        raise RuntimeError(f"the {backend} allocator gives no snapshots")
+
+
+@cache
+def attach_observer(observer: Callable[[int, int, int, int], None]) -> None:
+    """PyTorch cannot detach it, so each observer is attached once and stays."""
+    torch._C._cuda_attach_out_of_memory_observer(observer)  # type: ignore[attr-defined, unused-ignore]
+
+
+def history_is_on() -> bool:
+    return bool(torch._C._cuda_isHistoryEnabled())
+
+
+def start_history(stacks: str, max_entries: int) -> None:
+    """Any earlier trace is dropped. Frees get no stacks of their own, which saves a third of the cost."""
+    torch.cuda.memory._record_memory_history("all", "alloc", stacks, max_entries, clear_history=True)
+
+
+def stop_history() -> None:
+    torch.cuda.memory._record_memory_history(None)
+
+
+def before_history_changes(callback: Callable[[], None]) -> Callable[[], None]:
+    """Have `callback` run before anyone sets the history, as PyTorch cannot tell who did. Returns the undoing."""
+    module = torch.cuda.memory
+    # `_record_memory_history` looks these up on each call, so this also sees callers who imported it by name.
+    originals = {name: getattr(module, f"_record_memory_history_{name}") for name in ("impl", "legacy")}
+
+    def announced(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        callback()
+        original(*args, **kwargs)
+
+    def install(wrap: Callable[[Any], Any]) -> None:
+        for name, original in originals.items():
+            setattr(module, f"_record_memory_history_{name}", wrap(original))
+
+    install(lambda original: wraps(original)(partial(announced, original)))
+    return partial(install, lambda original: original)
+
+
+def take_snapshot() -> dict[str, Any]:
+    collecting = gc.isenabled()
+    gc.disable()  # collections would take most of the time, and could free the very tensors in question
+    try:
+        snapshot: dict[str, Any] = torch.cuda.memory._snapshot()
+        return snapshot
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def waits_for_backward(function_name: str) -> bool:
+    """Whether a thread whose innermost frame has this name is waiting for the autograd engine."""
+    return function_name == "_engine_run_backward"

@@ -1,0 +1,118 @@
+"""`tp.watch_oom`: out-of-memory snapshots with no Probe."""
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache
+from pathlib import Path
+from types import TracebackType
+from typing import cast
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from torchprobe.blocks import Block
+from torchprobe.errors import OptionError
+from torchprobe.files import save_new
+from torchprobe.log import harmless
+from torchprobe.ranks import current_rank
+from torchprobe.state import now
+from torchprobe.torch_private import never_compiled
+
+from . import allocator
+from .history import history
+from .journal import Journal
+from .oom import Watch, watches
+
+_CALLS = "(calls)"
+
+
+class _Folder(Watch):
+    """All the blocks that name one directory. It is open while any of them is."""
+
+    asked_for = True
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self.journal = Journal()
+        self._blocks = 0
+        self._watching = False
+        self._lock = threading.RLock()
+
+    @property
+    def directory(self) -> Path:
+        return self._directory
+
+    @property
+    def rank(self) -> int:
+        return current_rank()[0]
+
+    def save(self, name: str, write: Callable[[Path], object]) -> Path:
+        process = f"oom-rank{self.rank}-pid{os.getpid()}"  # several processes may share the directory
+        return save_new(self._directory / (name if name.startswith(process) else process + name[len("oom") :]), write)
+
+    def enter(self) -> None:
+        with self._lock:
+            self._blocks += 1
+            if self._blocks == 1 and not now.disabled:
+                allocator.when_cuda_starts(self._start)
+
+    def _start(self) -> None:
+        self._watching = True
+        watches.open(self)
+        history.want(self)
+
+    def leave(self, error: BaseException | None) -> None:
+        with self._lock:
+            self._blocks = max(self._blocks - 1, 0)
+            if self._watching and error is not None:
+                watches.raised(error)
+            if not self._blocks:
+                allocator.stop_waiting(self._start)
+                if self._watching:
+                    self._stop(ended_well=error is None)
+
+    def _stop(self, ended_well: bool) -> None:
+        self._watching = False
+        if ended_well:
+            watches.recovered()
+            # Around a step function, the trace ends with each call, and only these totals can show a leak.
+            with harmless(allocator.WATCHING):
+                self.journal.device = torch.cuda.current_device()
+                self.journal.trends[_CALLS].add(allocator.usage(self.journal.device).allocated)
+        watches.close(self)
+        history.release(self)
+
+
+@cache
+def _folder(directory: Path, pid: int) -> _Folder:
+    return _Folder(directory)
+
+
+class WatchOom(Block):
+    __slots__ = ("_directory",)
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+
+    @never_compiled
+    def __enter__(self) -> None:
+        _folder(self._directory, os.getpid()).enter()
+
+    @never_compiled
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        _folder(self._directory, os.getpid()).leave(error)
+
+
+@never_compiled
+def watch_oom(directory: str | os.PathLike[str] = "oom-dumps") -> WatchOom:
+    """If CUDA runs out of memory in this block or function, say why, and save a snapshot in `directory`.
+
+    Python stacks are recorded throughout, so enter it before the model is built. The error comes through unchanged.
+    """
+    if is_dynamo_compiling():
+        return cast(WatchOom, nullcontext())
+    if not isinstance(directory, str | os.PathLike):
+        raise OptionError(f"watch_oom takes a directory, not {directory!r}. Write @tp.watch_oom('oom-dumps').")
+    return WatchOom(Path(directory).expanduser().absolute())
