@@ -29,9 +29,10 @@ def format_ns(nanoseconds: float) -> str:
 
 
 def format_rate(per_second: float, unit: str) -> str:
-    """Such as "1.20k samples/s"."""
+    """Such as "1.20k samples/s" or "312 TFLOP/s"."""
     prefix, scale = next((entry for entry in _RATE_UNITS if per_second >= entry[1]), ("", 1))
-    return f"{_three_digits(per_second / scale)}{prefix} {unit}/s"
+    number = _three_digits(per_second / scale)
+    return f"{number} {prefix}FLOP/s" if unit == "FLOP" else f"{number}{prefix} {unit}/s"
 
 
 def format_share(fraction: float) -> str:

@@ -1,0 +1,168 @@
+import random
+
+import pytest
+from synthetic_runs import findings, gist, steps, synchronised
+
+
+def slowed(run, number, part, ms=2000, **keys):
+    step = next(step for step in run if step["step"] == number and step["stage"] == "train")
+    step[part] += ms
+    step.update(keys)
+    return run
+
+
+@pytest.mark.parametrize("part", ["data", "forward", "backward", "optimizer", "other"])
+@pytest.mark.parametrize(("count", "number"), [(6, 4), (10, 3), (100, 57), (100, 99)])
+def test_one_stall_is_the_only_finding(part, count, number):
+    assert gist(findings(slowed(steps(count), number, part)), "step", "phase") == [("stall", number, part)]
+
+
+def test_a_stall_between_hand_marked_steps_does_not_make_the_run_input_bound():
+    found = findings(slowed(steps(30, data=None, gap=1), 17, "gap"))
+    assert gist(found, "step", "phase", "between_steps") == [("stall", 17, "other", True)]
+
+
+def test_a_stall_in_an_input_bound_run_is_a_second_finding():
+    assert gist(findings(slowed(steps(data=50), 40, "forward")), "step") == [("input_bound", None), ("stall", 40)]
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause", "words"),
+    [
+        ({"events": {"gc_ns": 1.9e9}}, "gc", "garbage collector took 1.90 s"),
+        ({"events": {"gc_ns": 1e6}}, "unknown", "No collection"),
+        ({"events": {"compile": 1}}, "compile", "torch.compile"),
+        ({"events": {"alloc_retry": 1}}, "alloc_retry", "emptied its cache"),
+        ({"spans": {"model": [1, 2.01e9], "attention": [4, 1.99e9]}}, "span", "'attention'"),
+    ],
+)
+def test_the_likely_cause(keys, cause, words):
+    [stall] = findings(slowed(steps(), 57, "forward", **keys))
+    assert stall["cause"] == cause and words in stall["message"] and stall["action"]
+
+
+def test_irregular_stalls_are_listed_longest_first_up_to_a_limit():
+    run, numbers = steps(3000), random.Random(1).sample(range(10, 3000, 3), 14)
+    for order, number in enumerate(numbers):
+        slowed(run, number, "forward", 3000 - 100 * order)
+    found = findings(run)
+    assert [stall["step"] for stall in found] == numbers[:10]
+    assert "4 shorter stalls" in found[-1]["message"]
+
+
+def test_consecutive_slow_steps_are_one_stall():
+    [stall] = findings(slowed(slowed(slowed(steps(), 40, "data"), 41, "data"), 42, "data"))
+    assert stall["step"] == 40 and "up to step 42" in stall["message"]
+
+
+def test_warm_up_and_early_compilation_are_not_stalls():
+    run = slowed(slowed(steps(), 0, "data", 9000), 1, "backward")
+    assert findings(slowed(run, 6, "forward", events={"compile": 1})) == []
+
+
+@pytest.mark.parametrize(
+    ("part", "event"), [("forward", "window"), ("other", "checkpoint"), ("gap", "checkpoint"), ("data", "epoch_start")]
+)
+def test_a_step_with_a_routine_reason_is_not_a_stall(part, event):
+    assert findings(slowed(steps(), 57, part, events={event: 1})) == []
+
+
+def test_compiling_for_an_epochs_short_last_batch_is_not_a_stall():
+    run = slowed(steps(), 39, "forward", events={"compile": 1})
+    run[40]["events"] = {"epoch_start": 1}
+    assert findings(run) == []
+
+
+def test_a_stall_is_found_on_the_first_step_of_an_epoch():
+    run = steps()
+    for number in range(0, 100, 20):
+        slowed(run, number, "data", 30, events={"epoch_start": 1})
+    assert gist(findings(slowed(run, 60, "data")), "step") == [("stall", 60)]
+
+
+@pytest.mark.parametrize(("count", "first", "period"), [(200, 20, 20), (120, 50, 50), (100, 1, 50), (700, 99, 100)])
+def test_unmarked_periodic_work_is_not_a_stall(count, first, period):
+    run, lengths = steps(count, data=None), random.Random(0)
+    for number in range(first, count, period):
+        slowed(run, number, "gap", lengths.uniform(500, 1200))
+    assert findings(run) == []
+    assert gist(findings(slowed(run, 73, "gap", 5000)), "step") == [("stall", 73)]
+
+
+def test_two_interleaved_routines_and_one_on_a_timer_are_not_stalls():
+    run = steps(2000)
+    for number in {*range(100, 2000, 100), *range(270, 2000, 270)}:
+        slowed(run, number, "other", 900)
+    assert findings(run) == []
+
+    run, pace, since_ms = steps(2000, noise=0), random.Random(0), 0
+    for step in run:
+        if step["step"] % 50 == 0:
+            backward = pace.uniform(10, 90)
+        step["backward"] = backward
+        since_ms += backward + 14.5
+        if since_ms > 15_000:
+            step["other"], since_ms = 1500, 0
+    assert findings(run, name="timer") == []
+
+
+def test_periodic_garbage_collection_is_still_a_stall():
+    run = steps(200)
+    for number in (50, 100, 150):
+        slowed(run, number, "forward", 900, events={"gc_ns": 9e8})
+    assert gist(findings(run), "cause") == [("stall", "gc")] * 3
+
+
+def test_a_change_of_pace_is_not_a_stall():
+    assert findings(steps(77) + steps(60, first=77, forward=900) + steps(50, first=137)) == []
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_noisy_machine_gives_no_findings(seed):
+    ranks, hiccups = [steps(300, seed * 4 + rank, noise=0.5) for rank in range(1 + seed % 4)], random.Random(seed)
+    for _ in range(10):
+        slowed(
+            hiccups.choice(ranks), hiccups.randrange(300), hiccups.choice(["data", "forward"]), hiccups.random() * 300
+        )
+    assert findings(*synchronised(ranks)) == []
+
+
+@pytest.mark.parametrize("world_size", [2, 5])
+@pytest.mark.parametrize("waits_in", ["backward", "forward"])
+@pytest.mark.parametrize("part", ["data", "optimizer", "other"])
+def test_a_stall_under_ddp_is_one_finding_on_the_rank_that_caused_it(world_size, waits_in, part):
+    ranks = [steps(seed=rank) for rank in range(world_size)]
+    slowed(ranks[1], 57, part)
+    found = findings(*synchronised(ranks, waits_in))
+    assert gist(found, "step", "rank", "phase") == [("stall", 57, 1, part)]
+
+
+def test_a_stall_that_looks_alike_on_every_rank_names_one_only_on_evidence():
+    assert gist(findings(*synchronised([steps(), slowed(steps(), 57, "backward")])), "rank") == [("stall", None)]
+    collecting = slowed(steps(), 57, "backward", events={"gc_ns": 2e9})
+    assert gist(findings(*synchronised([steps(), collecting])), "rank") == [("stall", 1)]
+
+
+def test_a_rank_that_waited_is_not_blamed_when_the_others_rows_are_missing():
+    assert gist(findings(slowed(steps(), 57, "backward"), steps(20)), "rank") == [("stall", None)]
+
+
+def test_waiting_for_a_rank_that_saves_captures_or_validates_alone_is_not_a_stall():
+    zero, one = steps(seed=0), steps(seed=1)
+    slowed(zero, 23, "gap", events={"checkpoint": 1})
+    zero[41]["probe"] = 1500
+    synchronised([zero, one])
+    zero[88:88] = steps(50, stage="validation")
+    slowed(one, 88, "backward", 50 * 34.5)
+    assert findings(zero, one) == []
+
+
+def test_on_a_gpu_a_host_that_waits_for_its_queue_has_not_stalled():
+    run = steps(forward=1, backward=1, optimizer=1)
+    for step in run:
+        step["device"] = {"data": 0, "forward": 30, "backward": 60, "optimizer": 10, "other": 0}
+    slowed(run, 37, "other", 37 * 95)
+    slowed(run, 70, "gap", 33 * 95)
+    assert findings(run) == []
+    run[80]["device"]["forward"] += 2000
+    assert gist(findings(run), "step", "phase") == [("stall", 80, "forward")]

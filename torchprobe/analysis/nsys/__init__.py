@@ -1,0 +1,1 @@
+"""Reads Nsight Systems reports and their SQLite exports."""

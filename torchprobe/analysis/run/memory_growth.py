@@ -1,0 +1,98 @@
+"""Memory that rises with every stretch of steps."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from torchprobe.report.units import format_bytes
+
+from .columns import Array
+from .finding import Finding, finding
+from .timing import Timing, blocks
+
+# The CUDA allocator's count is exact. Resident memory also moves with malloc's and the libraries' caches.
+MIN_GROWTH_BYTES = {"allocated_bytes": 4 * 2**20, "rss_bytes": 32 * 2**20}
+LEVELS = 6
+MIN_RISE = 0.5
+"""Of the mean rise from one level to the next."""
+
+
+@dataclass(frozen=True)
+class Growth:
+    on_device: bool
+    first_step: int
+    last_step: int
+    first_bytes: float
+    last_bytes: float
+    bytes_per_step: float
+
+
+def memory_growth(timing: Timing) -> Growth | None:
+    """The growth in the latest attempt that has any. A leak of tensors shows on the host too, so the GPU is first."""
+    steps = timing.steps
+    attempts = np.split(np.arange(len(steps)), np.flatnonzero(steps["age"] == 0)[1:])
+    for name in MIN_GROWTH_BYTES:
+        if name not in steps.columns:
+            continue
+        used = steps.columns[name]
+        usable = ~np.isnan(used) & ~timing.warm_up & ~steps.had("window") & ~steps.had("error")
+        for attempt in reversed(attempts):
+            rows = attempt[usable[attempt]]
+            if not _ends_higher(name, used[rows]):
+                continue
+            for stretch in (rows, rows[len(rows) // 2 :]):  # a leak may start late
+                if growth := _steady_growth(name, steps.columns["step"][stretch], used[stretch]):
+                    return growth
+    return None
+
+
+def _floors(used: Array, count: int) -> Array:
+    """The least of each stretch, which ignores whatever comes and goes with a batch."""
+    return np.array([block.min() for block in blocks(used, count)])
+
+
+def _ends_higher(name: str, used: Array) -> bool:
+    """Memory that is freed after each epoch rises steadily too, but only to where it has been."""
+    if len(used) < LEVELS:
+        return False
+    floors = _floors(used, 4 * LEVELS)
+    return bool(floors[-1] >= floors[: len(floors) * 2 // 3].max() + MIN_GROWTH_BYTES[name] / 8)
+
+
+def _steady_growth(name: str, numbers: Array, used: Array) -> Growth | None:
+    if len(used) < LEVELS or numbers[-1] <= numbers[0]:
+        return None
+    floors = _floors(used, LEVELS)
+    rises = np.diff(floors)
+    keeps_up = rises >= MIN_RISE * rises.mean()
+    # A cache fills and levels off, and a one-off allocation is one rise. A leak is still rising at the end.
+    if keeps_up.sum() < len(rises) - 1 or not keeps_up[-1] or rises.min() < -MIN_RISE * rises.mean():
+        return None
+    per_step = rises.sum() / max(blocks(numbers, LEVELS)[-1][0] - numbers[0], 1)
+    if min(per_step * (numbers[-1] - numbers[0]), used[-1] - floors[0]) < MIN_GROWTH_BYTES[name]:
+        return None
+    return Growth(name != "rss_bytes", int(numbers[0]), int(numbers[-1]), floors[0], used[-1], float(per_step))
+
+
+def find_memory_growth(growths: dict[int, Growth], device_bytes: float | None, many_ranks: bool) -> list[Finding]:
+    if not growths:
+        return []
+    rank = max(growths, key=lambda rank: (growths[rank].on_device, growths[rank].bytes_per_step))
+    growth = growths[rank]
+    message = (
+        f"{'GPU' if growth.on_device else 'Host'} memory{f' on rank {rank}' if many_ranks else ''} grows by "
+        f"{format_bytes(growth.bytes_per_step)} a step, from {format_bytes(growth.first_bytes)} at step "
+        f"{growth.first_step} to {format_bytes(growth.last_bytes)} at step {growth.last_step}."
+    )
+    if len(growths) > 1:
+        message += f" Memory grows on {len(growths)} ranks."
+    action = "Look for outputs or losses that are kept from every step, such as in a list or a running sum."
+    if growth.on_device:
+        action += f" --snapshot {growth.last_step} names the line that holds them."
+        if device_bytes and device_bytes > growth.last_bytes:
+            steps_left = (device_bytes - growth.last_bytes) / growth.bytes_per_step
+            message += f" At this rate the device is full within {steps_left:,.0f} more steps."
+    else:
+        action += " Pages of a memory-mapped dataset count too, and are harmless."
+    evidence = {"memory": "device" if growth.on_device else "host", "bytes_per_step": growth.bytes_per_step}
+    return [finding("memory_growth", message, action, rank=rank, **evidence)]

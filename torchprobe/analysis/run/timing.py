@@ -1,0 +1,121 @@
+"""Where each step's time went on one rank, and which steps are the steady state."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .columns import PHASES, Array
+from .rank_tables import Steps
+
+PARTS = (*PHASES, "other", "gap")
+DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER, GAP = range(len(PARTS))
+
+WARM_UP_STEPS = 3
+COMPILING_STEPS = 10
+BLOCKS = 5
+MIN_STEADY_STEPS = BLOCKS
+
+
+@dataclass
+class Timing:
+    """Times are in milliseconds. `host` and `elapsed` have a row for each of PARTS and a column for each step."""
+
+    steps: Steps
+    host: Array
+    elapsed: Array
+    """What each part held the job up: stream time on a GPU, where the host may run ahead, and else host time."""
+    total: Array
+    on_device: bool
+    timed: Array
+    """Whether `elapsed` was measured. It is host time for a step that the device table lacks."""
+    away: Array
+    """The time since the last step that went to other stages and to the Probe."""
+    after_other_stage: Array
+    warm_up: Array
+    steady: Array
+
+    def ran(self, part: int) -> bool:
+        return part >= OTHER or f"host_ns.{PARTS[part]}" in self.steps.columns
+
+    def pace(self) -> Array:
+        """The steady steps' times, less the validation or saving that a loop does unmarked between steps."""
+        gap = self.elapsed[GAP, self.steady]
+        return np.asarray(self.total[self.steady] - gap + without_rare_peaks(gap))
+
+
+def time_steps(steps: Steps) -> Timing:
+    host = np.zeros((len(PARTS), len(steps)))
+    for part, phase in enumerate(PHASES):
+        host[part] = steps[f"host_ns.{phase}"] / 1e6
+    duration = steps["duration_ns"] / 1e6
+    host[OTHER] = np.maximum(duration - host.sum(axis=0), 0)
+    host[GAP] = steps["gap_ns"] / 1e6
+
+    carries_on = steps["age"] > 0
+    since_last_end = np.diff(steps["start_us"], prepend=0) / 1e3 - np.roll(duration, 1)
+    away = np.maximum(since_last_end - host[GAP], 0) * carries_on
+    after_other_stage = carries_on & (np.diff(steps["line"], prepend=0) > 1)
+
+    timed = np.zeros(len(steps), bool)
+    for name, column in steps.columns.items():
+        if name.startswith("device_ns."):
+            timed |= ~np.isnan(column)
+    on_device = bool(timed.any())
+    elapsed = _stream_time(steps, host, timed, away) if on_device else host
+    timed = timed if on_device else ~timed
+
+    warm_up = _warm_up(steps)
+    steady = _narrowed(timed, carries_on, ~warm_up)
+    for unusual in (*map(steps.had, ("window", "error", "compile", "checkpoint", "epoch_start")), after_other_stage):
+        # What happens in most steps is the steady state, unless it is our own doing.
+        if np.count_nonzero(unusual & steady) * 2 <= np.count_nonzero(steady):
+            steady &= ~unusual
+    steady = _narrowed(steady, ~steps.had("window"))
+    return Timing(steps, host, elapsed, elapsed.sum(axis=0), on_device, timed, away, after_other_stage, warm_up, steady)
+
+
+def _narrowed(chosen: Array, *wishes: Array) -> Array:
+    """The steps of `chosen` that meet each wish in turn. A wish that would leave none is passed over."""
+    chosen = chosen.copy()
+    for wish in wishes:
+        if (chosen & wish).any():
+            chosen &= wish
+    return chosen
+
+
+def _warm_up(steps: Steps) -> Array:
+    age = steps["age"]
+    warm_up = age < WARM_UP_STEPS
+    for position in np.flatnonzero(steps.had("compile") & (age < COMPILING_STEPS)):
+        warm_up[position - int(age[position]) : position + 1] = True
+    return warm_up
+
+
+def _stream_time(steps: Steps, host: Array, timed: Array, away: Array) -> Array:
+    elapsed = host.copy()
+    for part in range(GAP):
+        elapsed[part, timed] = steps[f"device_ns.{PARTS[part]}"][timed] / 1e6
+    # No event times the gap, so replay the queue: the GPU idles only once it has worked off what the host is ahead.
+    work = elapsed[:GAP].sum(axis=0)
+    work[~timed] = np.median(work[timed])
+    gained = np.roll(work - host[:GAP].sum(axis=0), 1) - host[GAP] - away
+    firsts = np.flatnonzero(steps["age"] == 0)
+    gained[firsts] = -host[GAP, firsts]
+    deepest = (np.minimum.accumulate(np.minimum(attempt.cumsum(), 0)) for attempt in np.split(gained, firsts[1:]))
+    idle = np.concatenate([np.abs(np.diff(depth, prepend=0)) for depth in deepest])
+    elapsed[GAP] = np.minimum(host[GAP], idle)
+    return elapsed
+
+
+def blocks(values: Array, count: int = BLOCKS) -> list[Array]:
+    """Stretches of consecutive steps. One stall spoils only one of them."""
+    return np.array_split(values, min(count, len(values)))
+
+
+def block_means(values: Array) -> Array:
+    return np.array([block.mean() for block in blocks(values)])
+
+
+def without_rare_peaks(values: Array) -> Array:
+    """Peaks that come at least every eighth step, as from a loader with eight workers, are kept."""
+    return np.asarray(np.minimum(values, np.quantile(values, 0.89, method="lower")))

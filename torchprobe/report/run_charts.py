@@ -1,0 +1,119 @@
+"""The charts of a run's page. Each is None when the run has nothing for it."""
+
+import numpy as np
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from torchprobe.analysis.run.columns import MEMORY
+from torchprobe.analysis.run.job import RunAnalysis
+from torchprobe.analysis.run.series import MAX_POINTS
+from torchprobe.analysis.run.timing import PARTS
+
+from .charts import ALERT, COLORS, GREY, chart
+from .run_tables import part_label
+from .units import format_ms, printable
+
+MAX_HEAT_ROWS = 128
+
+_PART_COLORS = (*COLORS[:4], GREY, "#dde1e6")
+
+
+def _rank_to_show(analysis: RunAnalysis, *kinds: str) -> int:
+    named = (found.get("rank") for found in analysis.report["findings"] if found["kind"] in kinds)
+    return next((rank for rank in named if rank in analysis.series), min(analysis.series))
+
+
+def _label_steps(axes: Axes, analysis: RunAnalysis, rank: int | None = None) -> None:
+    label = f"{printable(analysis.report['main_stage'], 40)} step"
+    axes.set_xlabel(label + (f", on rank {rank}" if rank is not None and len(analysis.series) > 1 else ""))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.ticklabel_format(axis="x", style="plain")
+
+
+def _legend(axes: Axes) -> None:
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=len(PARTS), handlelength=1.2)
+
+
+def step_chart(analysis: RunAnalysis) -> Markup | None:
+    if not analysis.series:
+        return None
+    rank = _rank_to_show(analysis, "straggler", "stall")
+    series = analysis.series[rank]
+    tops = series.parts_ms.cumsum(axis=0)
+    # Warm-up and stalls would flatten every other step, so they run off the top.
+    ceiling = 1.6 * float(np.quantile(tops[-1], 0.9, method="lower")) or 1
+    stalls = sorted(
+        (found for found in analysis.report["findings"] if found["kind"] == "stall"), key=lambda found: found["step"]
+    )
+
+    def draw(axes: Axes) -> None:
+        for part, times, top, color in zip(PARTS, series.parts_ms, tops, _PART_COLORS, strict=True):
+            if times.any():
+                shown, below = np.minimum(top, ceiling), np.minimum(top - times, ceiling)
+                axes.stairs(shown, series.edges, baseline=below, fill=True, color=color, label=part_label(part))
+        for row, stall in enumerate(stalls):
+            leftwards = stall["step"] > series.edges[0] + 0.85 * (series.edges[-1] - series.edges[0])
+            axes.axvline(stall["step"] + 0.5, color=ALERT, linewidth=0.8, linestyle=":")
+            axes.annotate(
+                f"step {stall['step']}: {format_ms(stall['ms'])}",
+                (stall["step"] + 0.5, ceiling * (0.94 - 0.08 * (row % 4))),
+                xytext=(-7 if leftwards else 7, 0),
+                textcoords="offset points",
+                ha="right" if leftwards else "left",
+                color=ALERT,
+            )
+        averaged = f", mean of {series.steps_per_point:,} steps" if series.steps_per_point > 1 else ""
+        axes.set(xlim=(series.edges[0], series.edges[-1] + 0.01), ylim=(0, ceiling), ylabel=f"ms{averaged}")
+        _label_steps(axes, analysis, rank)
+        if tops.any():
+            _legend(axes)
+
+    return chart(draw, "Step time by phase")
+
+
+def rank_chart(analysis: RunAnalysis) -> Markup | None:
+    if len(analysis.series) < 2:
+        return None
+    ranks, all_series = list(analysis.series), list(analysis.series.values())
+    first, last = min(s.edges[0] for s in all_series), max(s.edges[-1] for s in all_series)
+    columns = int(np.clip(last - first, 1, MAX_POINTS))
+    steps = first + (np.arange(columns) + 0.5) * (last - first) / columns
+    heat = np.array(
+        [np.pad(s.own_work_ms, 1, constant_values=np.nan)[np.searchsorted(s.edges, steps, "right")] for s in all_series]
+    )
+    # The slowest of each group, so that one slow rank in a thousand still shows.
+    group = -(-len(ranks) // MAX_HEAT_ROWS)
+    heat = np.fmax.reduceat(heat, np.arange(0, len(ranks), group))
+    typical = [np.median(s.own_work_ms) for s in all_series]
+    ceiling = float(max(1.2 * max(typical), 2 * np.median(typical))) or 1
+
+    def draw(axes: Axes) -> None:
+        extent = (first, last + 0.01, len(heat) - 0.5, -0.5)
+        image = axes.imshow(heat, aspect="auto", interpolation="none", cmap="YlOrRd", clim=(0, ceiling), extent=extent)
+        axes.figure.colorbar(image, label="ms outside backward", pad=0.01, extend="max")
+        ticks = range(0, len(heat), -(-len(heat) // 8))
+        axes.set_yticks(ticks, [str(ranks[tick * group]) for tick in ticks])
+        axes.set_ylabel("rank" if group == 1 else f"rank, slowest of each {group}")
+        _label_steps(axes, analysis)
+
+    return chart(draw, "Time outside backward, by rank and step", height=min(1.6 + 0.08 * len(heat), 4))
+
+
+def memory_chart(analysis: RunAnalysis) -> Markup | None:
+    if not analysis.series:
+        return None
+    rank = _rank_to_show(analysis, "memory_growth")
+    series = analysis.series[rank]
+
+    def draw(axes: Axes) -> None:
+        for name, sizes in series.memory.items():
+            known = ~np.isnan(sizes)
+            marker = "." if known.sum() < 20 else None
+            axes.plot(series.edges[:-1][known], sizes[known] / 2**20, marker=marker, label=MEMORY[name])
+        axes.set(xlim=(series.edges[0], series.edges[-1] + 0.01), ylabel="MiB")
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.1)
+        _label_steps(axes, analysis, rank)
+        _legend(axes)
+
+    return chart(draw, "Memory by step", height=2.2) if series.memory else None
