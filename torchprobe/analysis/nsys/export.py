@@ -38,12 +38,13 @@ def as_sqlite(path: Path) -> Iterator[Path]:
 
 
 def _unpack(packed: Path, plain: Path) -> None:
-    limit = min(MAX_UNPACKED_BYTES, packed.stat().st_size * MAX_PACKING_RATIO + 2**24)
     try:
-        with gzip.open(packed) as source, plain.open("wb") as target:
+        with packed.open("rb") as raw, gzip.open(raw) as source, plain.open("wb") as target:
             while block := source.read(2**20):
-                if target.write(block) and target.tell() > limit:
-                    raise InputError(f"{packed} unpacks to more than the limit of {limit:,} bytes. Unpack it first.")
+                target.write(block)
+                if target.tell() > min(MAX_UNPACKED_BYTES, raw.tell() * MAX_PACKING_RATIO + 2**24):
+                    limits = f"{MAX_UNPACKED_BYTES // 2**30} GiB or {MAX_PACKING_RATIO} times its size"
+                    raise InputError(f"{packed} unpacks to more than the limit of {limits}. Unpack it first.")
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise InputError(f"{packed} is a damaged gzip file: {error}") from None
 

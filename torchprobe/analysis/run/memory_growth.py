@@ -38,7 +38,7 @@ def memory_growth(timing: Timing) -> Growth | None:
         usable = ~np.isnan(used) & ~timing.warm_up & ~steps.had("window") & ~steps.had("error")
         for attempt in reversed(attempts):
             rows = attempt[usable[attempt]]
-            if not _ends_higher(name, used[rows]):
+            if len(rows) < LEVELS or _is_given_back(used[rows]):
                 continue
             for stretch in (rows, rows[len(rows) // 2 :]):  # a leak may start late
                 if growth := _steady_growth(name, steps.columns["step"][stretch], used[stretch]):
@@ -51,12 +51,10 @@ def _floors(used: Array, count: int) -> Array:
     return np.array([block.min() for block in blocks(used, count)])
 
 
-def _ends_higher(name: str, used: Array) -> bool:
-    """Memory that is freed after each epoch rises steadily too, but only to where it has been."""
-    if len(used) < LEVELS:
-        return False
+def _is_given_back(used: Array) -> bool:
+    """Memory that is freed after each epoch rises steadily too, between its falls."""
     floors = _floors(used, 4 * LEVELS)
-    return bool(floors[-1] >= floors[: len(floors) * 2 // 3].max() + MIN_GROWTH_BYTES[name] / 8)
+    return bool((np.maximum.accumulate(floors) - floors).max() > (floors[-1] - floors.min()) / 2)
 
 
 def _steady_growth(name: str, numbers: Array, used: Array) -> Growth | None:
@@ -66,7 +64,7 @@ def _steady_growth(name: str, numbers: Array, used: Array) -> Growth | None:
     rises = np.diff(floors)
     keeps_up = rises >= MIN_RISE * rises.mean()
     # A cache fills and levels off, and a one-off allocation is one rise. A leak is still rising at the end.
-    if keeps_up.sum() < len(rises) - 1 or not keeps_up[-1] or rises.min() < -MIN_RISE * rises.mean():
+    if keeps_up.sum() < len(rises) - 1 or not keeps_up[-1]:
         return None
     per_step = rises.sum() / max(blocks(numbers, LEVELS)[-1][0] - numbers[0], 1)
     if min(per_step * (numbers[-1] - numbers[0]), used[-1] - floors[0]) < MIN_GROWTH_BYTES[name]:
