@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from torchprobe.events import Step as Step
     from torchprobe.launch.supervisor import relaunch_under_nsys as relaunch_under_nsys
     from torchprobe.memory.watch import watch_oom as watch_oom
-    from torchprobe.nsight import capture as capture
+    from torchprobe.nsight.window import capture as capture
     from torchprobe.options import Memory as Memory
     from torchprobe.options import Nsight as Nsight
     from torchprobe.options import Trace as Trace
@@ -28,7 +28,7 @@ _HOMES = {
     "Probe": "probe",
     "Step": "events",
     "Trace": "options",
-    "capture": "nsight",
+    "capture": "nsight.window",
     "count": "stepping",
     "mark": "spans",
     "relaunch_under_nsys": "launch.supervisor",

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 FORMAT = 1
+RUNS_FOLDER = "torchprobe-runs"
+TRIGGERS_FOLDER = "triggers"
 
 
 def safe_name(text: str) -> str:

@@ -15,7 +15,7 @@ from typing import Any
 from torchprobe.errors import OptionError
 from torchprobe.events import Listener
 from torchprobe.log import warn_once
-from torchprobe.schedule import Schedule, ScheduleLike, parse_schedule
+from torchprobe.schedule import IN_CODE, Schedule, ScheduleLike, parse_schedule
 
 PREFIX = "TORCHPROBE_"
 SESSION_VARIABLE = f"{PREFIX}NSYS_SESSION"
@@ -23,7 +23,9 @@ SESSION_VARIABLE = f"{PREFIX}NSYS_SESSION"
 flags: dict[str, str] = {}
 """What `torchprobe run` was given."""
 
-_SWITCHES = dict.fromkeys(("1", "true", "yes", "y", "on"), True) | dict.fromkeys(("0", "false", "no", "n", "off"), False)
+_SWITCHES = dict.fromkeys(("1", "true", "yes", "y", "on"), True) | dict.fromkeys(
+    ("0", "false", "no", "n", "off"), False
+)
 
 
 @dataclass(frozen=True)
@@ -165,7 +167,8 @@ def _overrides(name: str) -> list[tuple[str, str]]:
     variables = ["NVIDIA_NVTX_RANGES"] * (name == "ranges") + [PREFIX + name.upper()]
     found = [(variable, os.environ.get(variable, "")) for variable in variables]
     found.append((f"--{name.replace('_', '-')}", flags.get(name, "")))
-    return [(source, text.strip()) for source, text in found if text.strip()]
+    ignored = IN_CODE if name == "capture" else ""
+    return [(source, text.strip()) for source, text in found if text.strip().lower() not in ("", ignored)]
 
 
 def disabled_from_outside() -> bool:

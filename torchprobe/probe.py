@@ -13,6 +13,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, TypeVar
 
+from torchprobe.destinations import destinations
 from torchprobe.dispatch import Listeners
 from torchprobe.errors import OptionError
 from torchprobe.events import TRAIN, Listener
@@ -57,11 +58,13 @@ class Probe:
     ) -> None:
         self._code = {name: value for name, value in locals().items() if name not in ("self", "start_step")}
         resolve(self._code)
+        destinations(logger)
         if not isinstance(start_step, int) or start_step < 0:
             raise OptionError(f"start_step={start_step!r} is not a step number such as 1000.")
         self.directory: Path | None = None
         """The run directory, once the Probe has closed."""
         self.run: Run | None = None
+        self.has_started = False
         self._next_numbers = {TRAIN: start_step}
         self._blocks = 0
 
@@ -81,12 +84,15 @@ class Probe:
     def start(self, *, rank: tuple[int, int] | None = None, loggers: Iterable[Any] = ()) -> Probe:
         """Take over from any running Probe. An adapter passes its framework's rank, world size and loggers."""
         if self in now.probes:
+            if self.run:
+                self.run.adopt(rank, loggers)
             return self
         options, notices = resolve(self._code)
         for other in [probe for probe in now.probes if not probe._blocks]:
             other.close(quietly=True)
         _prepare_for_exit(os.getpid())
         now.probes.append(self)
+        self.has_started = True
         if not options.disable:
             with harmless("starting the Probe"):
                 options = dataclasses.replace(options, output=options.output or self.directory)

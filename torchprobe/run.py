@@ -8,7 +8,8 @@ import platform
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,14 +19,13 @@ import torch
 
 from torchprobe import __version__, ranks
 from torchprobe.events import Step
-from torchprobe.files import FORMAT, save_new
+from torchprobe.files import FORMAT, RUNS_FOLDER, save_new
 from torchprobe.log import harmless, warn_once
 from torchprobe.options import Options
 from torchprobe.ranges import profiler_attached
 from torchprobe.timeline import Timeline
 from torchprobe.windows import Windows
 
-RUNS_FOLDER = "torchprobe-runs"
 TICK_SECONDS = 1.0
 _MAX_UNWRITTEN_ROWS = 500_000
 
@@ -105,6 +105,15 @@ class Run:
                     break
         return self._device
 
+    def on_own_device(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.device is None else torch.cuda.device(self.device)
+
+    def adopt(self, rank: tuple[int, int] | None, loggers: Iterable[Any]) -> None:
+        """Take a framework's rank, world size and loggers."""
+        self.loggers = list(loggers) or self.loggers
+        if not self.claimed:
+            self._rank = rank or self._rank
+
     def windows(self, kind: str) -> Windows:
         """The steps that are due for `capture`, `trace`, `snapshot` or `stats`."""
         return self._windows[kind]
@@ -118,7 +127,9 @@ class Run:
             return self._working_directory / self.options.output
         first = self._working_directory / RUNS_FOLDER / ranks.default_run_name()
         _default_names_used[first] += 1
-        return first if _default_names_used[first] == 1 else first.with_name(f"{first.name}-{_default_names_used[first]}")
+        return (
+            first if _default_names_used[first] == 1 else first.with_name(f"{first.name}-{_default_names_used[first]}")
+        )
 
     @property
     def folder(self) -> Path:
@@ -139,7 +150,11 @@ class Run:
             "host": platform.node(),
             "pid": os.getpid(),
             "start_us": self._start_us,
-            "versions": {"torchprobe": __version__, "torch": str(torch.__version__), "python": platform.python_version()},
+            "versions": {
+                "torchprobe": __version__,
+                "torch": str(torch.__version__),
+                "python": platform.python_version(),
+            },
             "device": gpu and gpu.name,
             "device_bytes": gpu and gpu.total_memory,
             "profiler_attached": profiler_attached(),

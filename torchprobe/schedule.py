@@ -14,10 +14,12 @@ ScheduleLike = str | range | bool | Callable[[Step], bool]
 
 MAX_LENGTH = 10_000
 FOREVER = 2**62
+IN_CODE = "code"
+"""As an override, it leaves the schedule in the code as it is. `torchprobe run --capture code` only starts nsys."""
 
 _WORDS = {"always": "always", "true": "always", "yes": "always", "on": "always"}
 _WORDS |= {"never": "never", "false": "never", "no": "never", "off": "never", "none": "never"}
-_WORDS |= {"slow": "slow", "triggered": "triggered"}
+_WORDS |= {"slow": "slow", "triggered": "triggered", IN_CODE: "triggered"}
 _STAGE_ALIASES = {"training": TRAIN, "fit": TRAIN, "val": "validation", "validate": "validation"}
 _SECONDS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60, "h": 3600, "hr": 3600, "hour": 3600}
 _NUMBER = r"[0-9][0-9_]{0,17}"
@@ -77,7 +79,7 @@ def parse_schedule(value: object, option: str = "schedule") -> Schedule:
     if isinstance(value, range):
         if not value or value.start < 0 or value.step < 0:
             raise OptionError(f"{option}={value!r} holds no steps that count up from 0. Write one like range(10, 13).")
-        text = f"{value.start}:{value.stop}" if value.step == 1 else repr(value)
+        text = f"{value.start}:{value.stop}" if value.step == 1 else IN_CODE
         return Schedule(text, (Steps(TRAIN, value.start, value.stop, period=value.step),))
     if isinstance(value, int):
         minutes, seconds = divmod(value, 60)
@@ -87,7 +89,7 @@ def parse_schedule(value: object, option: str = "schedule") -> Schedule:
             + (yaml if 0 < minutes < seconds else "")
         )
     if callable(value):
-        return Schedule(getattr(value, "__name__", "predicate"), predicate=value)
+        return Schedule(IN_CODE, predicate=value)
     raise OptionError(f"{option} takes a string, a range or a predicate, not {type(value).__name__}. {_EXAMPLES}")
 
 
@@ -124,7 +126,9 @@ def _parse_text(text: str, option: str) -> Schedule:
 
 
 def _steps(stage: str, match: re.Match[str]) -> Steps:
-    first, end, period = (int(match[name].replace("_", "")) if match[name] else None for name in ("first", "end", "period"))
+    first, end, period = (
+        int(match[name].replace("_", "")) if match[name] else None for name in ("first", "end", "period")
+    )
     first = first or 0
     stop = first + 1 if end is None else end + (match["to"] == "-")
     if stop <= first:

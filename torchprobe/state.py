@@ -14,11 +14,16 @@ if TYPE_CHECKING:
 
 
 class _Now:
-    __slots__ = ("domain", "emitting", "mutes", "on_change", "probes", "spans", "thread", "timeline", "windows")
-
     def __init__(self) -> None:
         self.on_change: Callable[[], None] = lambda: None
+        self.steps_are_marked = False
+        """The user or an adapter marks steps, so `torchprobe run` has stopped guessing them."""
         self.reset()
+
+    def mark_steps(self) -> None:
+        self.steps_are_marked = True
+        if self.timeline:
+            self.timeline.end_guessed_steps()
 
     def reset(self) -> None:
         self.probes: list[Probe] = []

@@ -8,7 +8,7 @@ from time import perf_counter_ns
 from typing import TYPE_CHECKING
 
 from torchprobe.dispatch import Listeners
-from torchprobe.events import Step
+from torchprobe.events import TRAIN, Step
 from torchprobe.ranges import DEFAULT_DOMAIN, start_range
 from torchprobe.state import now
 from torchprobe.torch_private import never_compiled
@@ -52,7 +52,8 @@ class Timeline:
         self.first_numbers: dict[str, int] = {}
         self.outside_spans: dict[str, list[int]] = {}
         self.stop_guessing: Callable[[], None] | None = None
-        """Set by whatever guesses steps. Called when the user or a framework marks one, and on closing."""
+        """Set by whatever has a guessed step open. Only it knows whether that step counts."""
+        self.training_is_marked = False
         self.delegated = False
         """The steps run in child processes, so having none here is no fault."""
         self._events: dict[str, int] = {}
@@ -79,8 +80,11 @@ class Timeline:
     @never_compiled
     def begin(self, stage: str, number: int | None = None, guessed: bool = False) -> OpenStep | None:
         """Open a step. Returns None if it joins one that is open, or if another thread has one open."""
-        if self.stop_guessing and not guessed:
-            self.stop_guessing()
+        if not guessed:
+            if self.stop_guessing:
+                self.end_guessed_steps()
+            if stage == TRAIN:
+                self.training_is_marked = now.steps_are_marked = True
         parent = self.step
         if now.timeline is not self or (parent and (get_ident() != now.thread or self.find(stage))):
             return None
@@ -140,9 +144,13 @@ class Timeline:
                 parent.since_ns = self._idle_since_ns
                 self._change_phase(parent)
 
+    def end_guessed_steps(self) -> None:
+        stop, self.stop_guessing = self.stop_guessing, None
+        if stop:
+            stop()
+
     def close(self) -> None:
-        if self.stop_guessing:
-            self.stop_guessing()
+        self.end_guessed_steps()
         while self.step:
             self.end(self.step)
         self.listeners.close()

@@ -1,5 +1,6 @@
 """The private parts of torch that the core relies on. Those of the allocator are in `torchprobe.memory`."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -39,10 +40,6 @@ def profiler_is_running() -> bool:
     return torch.autograd._profiler_enabled()
 
 
-def loader_iterator_class() -> type:
-    return torch.utils.data.dataloader._BaseDataLoaderIter
-
-
 def loader_position(iterator: Any) -> tuple[object, int]:
     """The dataset behind a DataLoader's iterator, and the batches it has given in this pass."""
     return iterator._dataset, iterator._num_yielded
@@ -56,3 +53,22 @@ def loader_length(iterator: Any) -> int | None:
         return len(iterator)
     except (TypeError, NotImplementedError):
         return None
+
+
+PROFILER_ENTRY_POINTS = (
+    "autograd.profiler.profile._prepare_trace",
+    "autograd.profiler.emit_nvtx.__enter__",
+    "autograd.profiler.emit_itt.__enter__",
+)
+"""Each way of starting a profiler goes through one of these first."""
+
+LOADER_WORKER_MAIN = "utils.data._utils.worker._worker_loop"
+LOADER_FETCHER_INIT = "utils.data._utils.fetch._BaseDatasetFetcher.__init__"
+LOADER_NEXT_INDEX = "utils.data.dataloader._BaseDataLoaderIter._next_index"
+LOADER_NEXT = "utils.data.dataloader._BaseDataLoaderIter.__next__"
+
+
+def locate(path: str) -> tuple[Any, str]:
+    """The owner and name of one of the above. The owner is None if this torch lacks it."""
+    *owners, name = path.split(".")
+    return functools.reduce(lambda owner, part: getattr(owner, part, None), owners, torch), name

@@ -74,7 +74,7 @@ class WindowListener(Listener):
         raise NotImplementedError
 
     def extend(self, window: Window) -> None:
-        """`window.last` has moved on."""
+        """Another step is starting inside the window."""
 
     def close(self, window: Window) -> None:
         raise NotImplementedError
@@ -94,16 +94,18 @@ class WindowListener(Listener):
         if wanted and not self._window and self.run.selected:
             self._window = Window(step)
             self.open(self._window)
+        elif (window := self._window) and window.stage == step.stage:
+            window.last = step.number
+            self.extend(window)
         if self._window:
             step.events["window"] = 1
 
     def on_step_end(self, step: Step) -> None:
         window = self._window
-        if window and window.stage == step.stage and not step.empty:
-            window.last = step.number
-            if self._windows.wants(Step(step.stage, step.number + 1)):
-                self.extend(window)
-            else:
+        if window and window.stage == step.stage:
+            if step.empty:
+                window.last = max(window.first, step.number - 1)
+            elif not self._windows.wants(Step(step.stage, step.number + 1)):
                 self._close()
 
     def on_close(self) -> None:

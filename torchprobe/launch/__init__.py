@@ -1,0 +1,1 @@
+"""`torchprobe run`: starts nsys where it is needed, and runs the script."""

@@ -1,10 +1,30 @@
-"""The listeners that every Probe has."""
+"""The listeners that a Probe has, given its options."""
+
+import torch
 
 from torchprobe.events import Listener
+from torchprobe.listeners.capture import CaptureWindows
+from torchprobe.listeners.device_timer import DeviceTimer
+from torchprobe.listeners.garbage import GarbageCollections
+from torchprobe.listeners.memory import MemoryWatcher
+from torchprobe.listeners.publisher import Publisher
+from torchprobe.listeners.ready_made import ReadyMadeRanges
 from torchprobe.listeners.recorder import Recorder
+from torchprobe.listeners.slow import SlowSteps
+from torchprobe.listeners.stats import DeviceStats
+from torchprobe.listeners.trace import TraceWindows
+from torchprobe.listeners.triggers import Triggers
 from torchprobe.options import Options
 
 
 def built_in_listeners(options: Options) -> list[Listener]:
-    # Closing hooks run in reverse, so the recorder sees what all the others add to a step.
-    return [Recorder()]
+    """Outermost first. So the recorder sees what all the others add to a step, and the timer sees only the step."""
+    listeners = [Recorder(), Publisher(), Triggers(), GarbageCollections()]
+    if options.ranges:
+        listeners.append(ReadyMadeRanges())
+    if any(schedule.slow_stages for schedule in options.schedules.values()):
+        listeners.append(SlowSteps())
+    listeners += [MemoryWatcher(), CaptureWindows(), TraceWindows(), DeviceStats()]
+    if torch.backends.cuda.is_built():
+        listeners.append(DeviceTimer())
+    return listeners

@@ -1,0 +1,3 @@
+from torchprobe.cli import main
+
+main()

@@ -1,0 +1,67 @@
+"""What the framework adapters share: a Probe, and when it starts and closes."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from torchprobe.auto.finder import StepFinder
+from torchprobe.probe import Probe
+from torchprobe.state import now
+from torchprobe.timeline import Timeline
+
+Self = TypeVar("Self", bound="Adapter")
+
+
+class Adapter:
+    """Takes the options of `tp.Probe`. What lasts only while it is attached is left out of its copies."""
+
+    _follows = False
+    _attached: Any = None
+
+    def __init__(self, **options: Any) -> None:
+        self.probe = Probe(**options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_attached": None}
+
+    @classmethod
+    def following(cls: type[Self]) -> Self:
+        """One that feeds the Probe that is running when it attaches, if any, and leaves that one open."""
+        adapter = cls()
+        adapter._follows = True
+        return adapter
+
+    def attach(self, rank: int, world_size: int, loggers: Iterable[Any] = ()) -> Timeline | None:
+        """Start the Probe. Returns None if it is disabled."""
+        self._detach()
+        now.mark_steps()
+        probe = now.probes[-1] if self._follows and now.probes else self.probe
+        return probe.start(rank=(rank, world_size), loggers=loggers).timeline
+
+    def close(self, error: BaseException | None = None) -> None:
+        """Close the Probe now, not at exit."""
+        if error and self._attached and now.timeline:
+            now.timeline.report(error)
+        self._detach()
+        self.probe.close(error)
+
+    def _detach(self) -> None:
+        attached, self._attached = self._attached, None
+        if attached:
+            attached.remove()
+
+
+class GuessingAdapter(Adapter):
+    """For a framework with too few hooks to go by."""
+
+    _attached: StepFinder | None = None
+    _framework_ends_steps = False
+
+    def attach(self, rank: int, world_size: int, loggers: Iterable[Any] = ()) -> Timeline | None:
+        timeline = super().attach(rank, world_size, loggers)
+
+        def unless_marked() -> Timeline | None:
+            return timeline if timeline and timeline is now.timeline and not timeline.training_is_marked else None
+
+        if timeline:
+            self._attached = StepFinder(unless_marked, ends_steps=not self._framework_ends_steps)
+        return timeline

@@ -1,0 +1,82 @@
+"""Ranges around the methods of classes and objects that the user does not own, in loader workers too."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import pickle
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from torchprobe.errors import OptionError
+from torchprobe.patches import Handle, Wrap
+from torchprobe.spans import span
+from torchprobe.torch_private import LOADER_WORKER_MAIN, locate, transparent_wrapper
+
+# For spawned workers, which start from a fresh import: what to call there, and with what.
+_for_workers: dict[Handle, tuple[Callable[..., Any], tuple[Any, ...]]] = {}
+# For each patched method, the handles that want ranges, with the id of their object, or None for every object.
+_wanted: dict[tuple[type, str], dict[Handle, int | None]] = {}
+
+
+def repeat_in_workers(handle: Handle, function: Callable[..., Any], *args: Any) -> None:
+    with suppress(Exception):  # a local class cannot be pickled, and so cannot be in a spawned worker
+        pickle.dumps(args)
+        _for_workers[handle] = function, args
+        handle.on_remove(_for_workers.pop, handle)
+        handle.patch(*locate(LOADER_WORKER_MAIN), _WorkerMain)
+
+
+class _WorkerMain:
+    def __init__(self, original: Callable[..., None] | None, calls: tuple[Any, ...] = ()) -> None:
+        self._original, self._calls = original, calls
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _WorkerMain, (None, tuple(_for_workers.values()))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        original = self._original or getattr(*locate(LOADER_WORKER_MAIN))
+        for function, arguments in self._calls:
+            function(*arguments)
+        original(*args, **kwargs)
+
+
+@functools.cache
+def _with_range(owner: type, method: str, domain: str | None) -> Wrap:
+    wanted = _wanted.setdefault((owner, method), {}).values()
+    is_static = isinstance(inspect.getattr_static(owner, method), staticmethod | classmethod)
+
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        annotated = span(f"{owner.__name__}.{method}", domain=domain)(original)
+
+        @transparent_wrapper
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if not is_dynamo_compiling() and wanted and (None in wanted or is_static or id(args[0]) in wanted):
+                return annotated(*args, **kwargs)
+            return original(*args, **kwargs)
+
+        return wrapper
+
+    return wrap
+
+
+def annotate_methods(target: Any, methods: tuple[str, ...], domain: str | None = None) -> Handle:
+    """Patches the class even for one object: special methods are looked up there, and copies stay as they were."""
+    owner = target if isinstance(target, type) else type(target)
+    for method in methods:
+        if not callable(getattr(owner, method, None)):
+            raise OptionError(f"{owner.__name__} has no method {method!r} to annotate.")
+    handle = Handle()
+    for method in methods:
+        handle.patch(owner, method, _with_range(owner, method, domain))
+        _wanted[owner, method][handle] = None if target is owner else id(target)
+        handle.on_remove(_wanted[owner, method].pop, handle)
+    if target is not owner:
+        with suppress(TypeError):  # it has __slots__
+            handle.on_remove(weakref.finalize(target, handle.remove).detach)
+    repeat_in_workers(handle, annotate_methods, owner, methods, domain)
+    return handle

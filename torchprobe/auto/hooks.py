@@ -1,0 +1,64 @@
+"""The places in torch where each phase can be seen.
+
+Classes and functions are patched, never instances: a hook on a module would travel with its copies and checkpoints,
+break TorchScript, switch off fused kernels and miss a KeyboardInterrupt.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from torchprobe.patches import Handle, Wrap
+from torchprobe.torch_private import never_compiled, transparent_wrapper
+
+Chooser = Callable[[Any], AbstractContextManager[Any] | None]
+
+
+def inside(choose: Chooser) -> Wrap:
+    """A patch that runs a function in the block that `choose` picks for its first argument, if it picks one."""
+    never_compiled(getattr(choose, "__func__", choose))
+
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        @transparent_wrapper
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or (block := choose(args[0] if args else None)) is None:
+                return original(*args, **kwargs)
+            with block:
+                return original(*args, **kwargs)
+
+        return wrapper
+
+    return wrap
+
+
+def hook_updates(handle: Handle, before: Callable[[Any], None], after: Callable[[Any], None]) -> None:
+    """Call `before` and `after` with each optimizer that steps. They may nest, and an exception skips `after`."""
+
+    def as_hook(function: Callable[[Any], None]) -> Callable[..., None]:
+        @never_compiled
+        def hook(optimizer: Any, *_: Any) -> None:
+            if not is_dynamo_compiling():
+                function(optimizer)
+
+        return hook
+
+    before_hook, after_hook = as_hook(before), as_hook(after)
+    handle.on_remove(register_optimizer_step_pre_hook(before_hook).remove)
+    handle.on_remove(register_optimizer_step_post_hook(after_hook).remove)
+
+    # An update that the scaler skips for overflow is still that step's update.
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        @transparent_wrapper
+        def step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            before_hook(optimizer)
+            result = original(scaler, optimizer, *args, **kwargs)
+            after_hook(optimizer)
+            return result
+
+        return step
+
+    handle.patch(torch.amp.GradScaler, "step", wrap)

@@ -1,0 +1,69 @@
+"""The ranges that the `ranges` option adds: inside a DataLoader, and inside PyTorch Geometric."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from wrapt import register_post_import_hook
+
+from torchprobe.auto.annotations import annotate_methods, repeat_in_workers
+from torchprobe.auto.hooks import inside
+from torchprobe.log import harmless
+from torchprobe.patches import Handle
+from torchprobe.spans import span
+from torchprobe.torch_private import LOADER_FETCHER_INIT, LOADER_NEXT_INDEX, locate
+
+_MESSAGE_PASSING = ("propagate", "message", "aggregate", "message_and_aggregate", "update")
+_SAMPLING = ("sample_from_nodes", "sample_from_edges")
+_SAMPLER_RANGE = inside(lambda _: span("sampler"))
+
+
+class _RangedDataset:
+    """Stands in for the dataset inside one fetcher, so that the user's own object is left alone."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self._span = span(f"{type(dataset).__name__}.__getitem__")
+        if fetch_many := getattr(dataset, "__getitems__", None):
+            self.__getitems__ = span(f"{type(dataset).__name__}.__getitems__")(fetch_many)
+
+    def __getitem__(self, index: Any) -> Any:
+        with self._span:
+            return self._dataset[index]
+
+
+def _fetcher_with_ranges(init: Callable[..., None]) -> Callable[..., None]:
+    def wrapper(fetcher: Any, dataset: Any, auto_collation: bool, collate_fn: Any, *args: Any, **kwargs: Any) -> None:
+        def collate(samples: Any) -> Any:
+            with span("collate_fn"):
+                return collate_fn(samples)
+
+        ranged = dataset if isinstance(dataset, torch.utils.data.IterableDataset) else _RangedDataset(dataset)
+        init(fetcher, ranged, auto_collation, collate, *args, **kwargs)
+
+    return wrapper
+
+
+def add_ready_made_ranges() -> Handle:
+    handle, seen = Handle(), set[type]()
+    active = [True]
+    handle.on_remove(active.clear)
+    handle.patch(*locate(LOADER_FETCHER_INIT), _fetcher_with_ranges)
+    handle.patch(*locate(LOADER_NEXT_INDEX), _SAMPLER_RANGE)
+    repeat_in_workers(handle, add_ready_made_ranges)
+
+    def annotate_layer_class(layer: Any) -> None:
+        # Each subclass gets a generated `propagate` when it is first built, so it is annotated when first called.
+        if type(layer) not in seen:
+            seen.add(type(layer))
+            handle.on_remove(annotate_methods(type(layer), _MESSAGE_PASSING).remove)
+
+    def annotate_geometric(geometric: ModuleType) -> None:
+        if active:
+            with harmless("annotating PyTorch Geometric"):
+                handle.patch(geometric.nn.MessagePassing, "__call__", inside(annotate_layer_class))
+                handle.on_remove(annotate_methods(geometric.sampler.NeighborSampler, _SAMPLING).remove)
+
+    register_post_import_hook(annotate_geometric, "torch_geometric")
+    return handle

@@ -1,0 +1,72 @@
+"""The program that nsys starts. It starts the real job, with the environment, files and arguments that nsys never saw.
+
+It runs as a bare script in the session's folder, so it uses the standard library only.
+"""
+
+import fcntl
+import json
+import os
+import signal
+import socket
+import threading
+from contextlib import suppress
+from typing import Any
+
+MAX_FILES = 250
+_SEARCH_PATHS = ("LD_PRELOAD", "LD_LIBRARY_PATH")
+
+
+def _job_environment(job: dict[str, Any]) -> dict[str, str]:
+    environment: dict[str, str] = {**job["environment"], job["session_variable"]: os.getcwd()}
+    for name, value in os.environ.items():
+        if value != job["nsys_environment"].get(name) and name != "LC_CTYPE":  # Python itself sets LC_CTYPE
+            parts = [*value.split(":"), *environment.get(name, "").split(":")]
+            environment[name] = ":".join(dict.fromkeys(filter(None, parts))) if name in _SEARCH_PATHS else value
+    return environment
+
+
+def _become(job: dict[str, Any], files: list[int]) -> None:
+    os.setpgid(0, 0)
+    environment = _job_environment(job)
+    before = {name: was for name, value in environment.items() if (was := job["environment"].get(name)) != value}
+    with open("job.json", "w") as file:
+        json.dump({"pid": os.getpid(), "before": before}, file)
+    out_of_the_way = [fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, max(job["files"]) + 1) for file in files]
+    for file, number in zip(out_of_the_way, job["files"], strict=True):
+        os.dup2(file, number)
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(number, signal.SIG_IGN if number in job["ignored_signals"] else signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    os.chdir(job["directory"])
+    os.execve(job["command"][0], job["command"], environment)
+
+
+def _die_with(supervisor: socket.socket, job_pid: int) -> None:
+    with suppress(OSError):
+        supervisor.recv(1)
+    os.killpg(job_pid, signal.SIGKILL)
+
+
+def main() -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # signals are for the job
+    supervisor = socket.socket(socket.AF_UNIX)
+    supervisor.connect("socket")
+    files = socket.recv_fds(supervisor, 1, MAX_FILES)[1]
+    for file in files:
+        os.set_inheritable(file, False)
+    job = json.loads(supervisor.makefile().readline())
+    pid = os.fork()
+    if not pid:
+        _become(job, files)
+    for file in files:
+        os.close(file)
+    threading.Thread(target=_die_with, args=(supervisor, pid), daemon=True).start()
+    with suppress(OSError):
+        supervisor.sendall(b"%d\n" % pid)
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    with suppress(OSError):
+        supervisor.sendall(b"%d\n" % status)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""Opens Nsight windows on the `capture` schedule."""
+
+import os
+import shlex
+import sys
+
+import torch
+
+from torchprobe.log import warn_once
+from torchprobe.nsight.session import current_session
+from torchprobe.nsight.window import window as nsight_window
+from torchprobe.patches import Handle
+from torchprobe.profiler_slot import run_in_slot
+from torchprobe.ranges import profiler_attached
+from torchprobe.run import Run
+from torchprobe.state import now
+from torchprobe.windows import Window, WindowListener
+
+
+def _command_that_would_work(schedule: str) -> str:
+    spec = getattr(sys.modules["__main__"], "__spec__", None)
+    program = ["-m", spec.name.removesuffix(".__main__")] if spec else [sys.argv[0] or "train.py"]
+    return shlex.join(["torchprobe", "run", "--capture", schedule, *program]) + " ..." * (len(sys.argv) > 1)
+
+
+class CaptureWindows(WindowListener):
+    kind = "capture"
+
+    def on_start(self, run: Run) -> None:
+        super().on_start(run)
+        self._operator_ranges = Handle()
+        # Ranks that share an nsys would otherwise show up in each other's windows.
+        self._muting = current_session() is not None
+        now.mutes += self._muting
+        now.changed()
+        schedule = run.windows(self.kind).schedule
+        if schedule and run.selected and not profiler_attached() and "CUDA_INJECTION64_PATH" not in os.environ:
+            command = _command_that_would_work(schedule.text)
+            warn_once(f"`capture` is set, but no profiler is attached. This would work: {command}")
+
+    def open(self, window: Window) -> None:
+        nsight_window.open(window.label)
+        settings = self.run.options.capture
+        if (settings.emit_nvtx or settings.record_shapes) and self.run.device is not None:
+            with self.run.on_own_device():
+                emit_nvtx = torch.autograd.profiler.emit_nvtx(record_shapes=settings.record_shapes)
+                self._operator_ranges = run_in_slot("emit_nvtx", emit_nvtx)
+
+    def extend(self, window: Window) -> None:
+        nsight_window.relabel(window.label)
+
+    def close(self, window: Window) -> None:
+        with self.run.on_own_device():  # emit_nvtx synchronises
+            self._operator_ranges.remove()
+        nsight_window.relabel(window.label)
+        nsight_window.close()
+
+    def on_close(self) -> None:
+        super().on_close()
+        now.mutes -= self._muting

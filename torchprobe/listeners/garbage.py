@@ -1,0 +1,34 @@
+"""Shows Python's garbage collections as ranges, and adds their time to the step."""
+
+import gc
+from collections.abc import Callable
+from time import perf_counter_ns
+
+from torchprobe.events import Listener
+from torchprobe.ranges import start_range
+from torchprobe.run import Run
+from torchprobe.state import now
+from torchprobe.torch_private import never_compiled
+
+
+class GarbageCollections(Listener):
+    def on_start(self, run: Run) -> None:
+        self._timeline = run.timeline
+        self._start_ns = 0
+        self._end_range: Callable[[], None] | None = None
+        gc.callbacks.append(self._on_collection)
+
+    @never_compiled
+    def _on_collection(self, moment: str, details: dict[str, int]) -> None:
+        if moment == "start":
+            self._start_ns = perf_counter_ns() if now.timeline is self._timeline else 0
+            if self._start_ns and now.emitting:
+                self._end_range = start_range(now.domain, "gc", payload=details["generation"])
+        elif self._start_ns:
+            self._timeline.note("gc_ns", perf_counter_ns() - self._start_ns)
+            if self._end_range:
+                self._end_range()
+                self._end_range = None
+
+    def on_close(self) -> None:
+        gc.callbacks.remove(self._on_collection)

@@ -1,0 +1,77 @@
+"""Samples device statistics on the `stats` schedule, at the start and the end of a step."""
+
+import time
+
+import psutil
+import torch
+
+from torchprobe import ranges
+from torchprobe.events import Listener, Step
+from torchprobe.log import harmless
+from torchprobe.run import Run
+from torchprobe.state import now
+
+_MIN_CPU_INTERVAL_SECONDS = 0.1
+
+
+class DeviceStats(Listener):
+    def on_start(self, run: Run) -> None:
+        self._run = run
+        self._windows = run.windows("stats")
+        self._table = run.table("stats")
+        self._process = psutil.Process()
+        self._clocks = time.monotonic(), time.process_time()
+        self._cpu_percent: float | None = None
+        self._nvml_figures: dict[str, float] | None = None
+        self._at_start: dict[Step, dict[str, float]] = {}
+
+    def on_step_start(self, step: Step) -> None:
+        if self._windows.wants(step):
+            self._at_start[step] = self.sample()
+
+    def on_step_end(self, step: Step) -> None:
+        if step not in self._at_start:
+            return
+        at_start = self._at_start.pop(step)
+        if step.empty:
+            return
+        at_end = self.sample()
+        for moment, figures in (("start", at_start), ("end", at_end)):
+            self._table.append({"stage": step.stage, "step": step.number, "at": moment, **figures})
+        for receive in self._run.on_metrics:
+            receive(at_end, step)
+
+    def sample(self) -> dict[str, float]:
+        figures: dict[str, float] = {"rss_bytes": self._process.memory_info().rss}
+        wall, cpu = time.monotonic(), time.process_time()
+        if self._cpu_percent is None or wall - self._clocks[0] > _MIN_CPU_INTERVAL_SECONDS:
+            self._cpu_percent = round(100 * (cpu - self._clocks[1]) / max(wall - self._clocks[0], 1e-9), 1)
+            self._clocks = wall, cpu
+        figures["cpu_percent"] = self._cpu_percent
+        if (device := self._run.device) is not None:
+            allocator = torch.cuda.memory_stats_as_nested_dict(device)
+            figures["allocated_bytes"] = allocator["allocated_bytes"]["all"]["current"]
+            figures["reserved_bytes"] = allocator["reserved_bytes"]["all"]["current"]
+            figures["peak_bytes"] = allocator["allocated_bytes"]["all"]["peak"]
+            figures["alloc_retries"] = allocator["num_alloc_retries"]
+            if self._nvml_figures is None:
+                self._start_nvml(device)
+            figures.update(self._nvml_figures or ())
+        if now.emitting:
+            for name, value in figures.items():
+                ranges.sample_counter(name, value)
+        return figures
+
+    def _start_nvml(self, device: int) -> None:
+        self._nvml_figures = {}
+        with harmless("reading GPU utilisation, power and temperature from NVML"):
+            from torchprobe import nvml
+
+            gpu = nvml.find_gpu(str(torch.cuda.get_device_properties(device).uuid))
+
+            def refresh() -> None:
+                self._nvml_figures = nvml.read_figures(gpu)
+
+            # A call can take milliseconds, and the driver updates the figures about once a second anyway.
+            refresh()
+            self._run.on_tick.append(refresh)

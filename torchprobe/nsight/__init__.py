@@ -1,0 +1,1 @@
+"""Nsight Systems windows, and the reports that they leave."""
