@@ -4,11 +4,13 @@ from collections.abc import Callable
 from pathlib import Path
 from time import time_ns
 
+import torch
+
 from torchprobe.events import Listener, Step
 from torchprobe.files import safe_name
 from torchprobe.log import harmless, warn_once
 from torchprobe.memory import allocator
-from torchprobe.memory.files import save_snapshot
+from torchprobe.memory.files import collector_paused, save_snapshot
 from torchprobe.memory.history import history
 from torchprobe.memory.journal import Journal
 from torchprobe.memory.oom import Watch, watches
@@ -50,7 +52,9 @@ class _DeviceMemory(Listener, Watch):
         self._settings = run.options.memory or Memory()
         self._snapshots = run.windows("snapshot")
         self._risk = Risk()
-        self._retries = 0 if run.device is None else allocator.usage(run.device).retries
+        self._retries = 0
+        if torch.cuda.is_initialized():  # it is not yet, if the job has only now started it
+            self._retries = allocator.usage(torch.cuda.current_device() if run.device is None else run.device).retries
         self._warned = self._ran_out = False
         self.flamegraph = self._settings.flamegraph
         self.journal = Journal()
@@ -79,8 +83,12 @@ class _DeviceMemory(Listener, Watch):
 
     def on_step_start(self, step: Step) -> None:
         watches.moved_on()
-        if self._is_due(step) or (self._watching and self._risk.is_new(step.stage)):
+        if self._is_due(step) or (
+            self._watching and (self._settings.stacks != "auto" or self._risk.is_high(step.stage))
+        ):
             history.want(self, self._settings)
+        elif not (step.parent and self._is_due(step.parent)):
+            history.release(self)
         self._note((time_ns(), step.stage, step.number, step.phase))
 
     def on_phase(self, step: Step, phase: str | None) -> None:
@@ -92,13 +100,10 @@ class _DeviceMemory(Listener, Watch):
             self._measure(step, device)
             if self._is_due(step) and "error" not in step.events:
                 self._take_snapshot(step)
-            at_risk = self._watching and (self._risk.steps_to_record > 0 or self._settings.stacks != "auto")
-            if at_risk:
-                history.want(self, self._settings)
-            elif not self._is_due(step.parent or step):  # a stretch of snapshots shares one trace
-                history.release(self)
         if not step.parent:
             self._note((time_ns(), None, None, None))
+            if self._watching:  # nothing is measured between steps, where a whole unmarked evaluation may run
+                history.want(self, self._settings)
 
     def on_error(self, error: BaseException) -> None:
         if self._watching:
@@ -129,6 +134,7 @@ class _DeviceMemory(Listener, Watch):
             self._warned = True
             warn_once(warning)
 
+    @collector_paused()
     def _take_snapshot(self, step: Step) -> None:
         step.events["window"] = 1
         with harmless(allocator.WATCHING):

@@ -1,9 +1,8 @@
 """Every private part of PyTorch's CUDA allocator that torchprobe uses."""
 
-import gc
 import os
 from collections.abc import Callable
-from functools import cache, partial, wraps
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -89,33 +88,31 @@ def stop_history() -> None:
     torch.cuda.memory._record_memory_history(None)
 
 
-def before_history_changes(callback: Callable[[], None]) -> Callable[[], None]:
-    """Have `callback` run before anyone sets the history, as PyTorch cannot tell who did. Returns the undoing."""
-    module = torch.cuda.memory
-    # `_record_memory_history` looks these up on each call, so this also sees callers who imported it by name.
-    originals = {name: getattr(module, f"_record_memory_history_{name}") for name in ("impl", "legacy")}
+class HistoryHook:
+    """While installed, runs a callback before anyone sets the history. PyTorch cannot tell afterwards who did."""
 
-    def announced(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        callback()
-        original(*args, **kwargs)
+    def __init__(self, callback: Callable[[], None]) -> None:
+        def announced(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+            callback()
+            original(*args, **kwargs)
 
-    def install(wrap: Callable[[Any], Any]) -> None:
-        for name, original in originals.items():
-            setattr(module, f"_record_memory_history_{name}", wrap(original))
-
-    install(lambda original: wraps(original)(partial(announced, original)))
-    return partial(install, lambda original: original)
+        # `_record_memory_history` looks these up on each call, so this also sees callers who imported it by name.
+        names = ("_record_memory_history_impl", "_record_memory_history_legacy")
+        originals = {name: getattr(torch.cuda.memory, name) for name in names}
+        hooked = {name: partial(announced, original) for name, original in originals.items()}
+        self.install = partial(vars(torch.cuda.memory).update, hooked)
+        self.remove = partial(vars(torch.cuda.memory).update, originals)
 
 
 def take_snapshot() -> dict[str, Any]:
-    collecting = gc.isenabled()
-    gc.disable()  # collections would take most of the time, and could free the very tensors in question
+    # To name frames PyTorch asks for `torch._inductor`, which takes seconds to import and has nothing to add if unused.
+    vars(torch).setdefault("_inductor", None)
     try:
         snapshot: dict[str, Any] = torch.cuda.memory._snapshot()
         return snapshot
     finally:
-        if collecting:
-            gc.enable()
+        if vars(torch)["_inductor"] is None:
+            del vars(torch)["_inductor"]
 
 
 def in_backward() -> bool:

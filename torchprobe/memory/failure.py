@@ -39,12 +39,12 @@ def passed_the_observer(error: BaseException) -> bool:
 
 def observed_failure(moment: Moment, device: int, request: int, capacity: int, free: int) -> Failure:
     """From inside the allocator's observer."""
-    frames = list(traceback.walk_stack(sys._getframe()))
+    # Our own frame in a variable would be a cycle, and keep the job's tensors alive after it has caught the error.
+    frames = _describe(traceback.walk_stack(sys._getframe()))
     if allocator.in_backward():
         # The autograd thread knows nothing of the line that called `backward()`, but that thread is waiting.
-        tops = (top for top in sys._current_frames().values() if allocator.waits_for_backward(top.f_code.co_name))
-        if waiting := next(tops, None):
-            frames += traceback.walk_stack(waiting)
+        stacks = [_describe(traceback.walk_stack(top)) for top in sys._current_frames().values()]
+        frames += next((stack for stack in stacks if allocator.waits_for_backward(stack[0]["name"])), [])
     return _failure(moment, device, request, capacity, free, frames)
 
 
@@ -53,9 +53,9 @@ def raised_failure(moment: Moment, error: BaseException) -> Failure:
     named, request = _FROM_ALLOCATOR.search(str(error)), _REQUEST.search(str(error))
     device = int(named[1]) if named else torch.cuda.current_device()
     size = int(float(request[1]) * _UNITS[request[2]]) if request else None
-    frames = list(traceback.walk_tb(error.__traceback__))[::-1]
-    if frames and (caller := frames[-1][0].f_back):
-        frames += traceback.walk_stack(caller)
+    frames = _describe(traceback.walk_tb(error.__traceback__))[::-1]
+    if error.__traceback__ and (caller := error.__traceback__.tb_frame.f_back):
+        frames += _describe(traceback.walk_stack(caller))
     return _failure(moment, device, size, allocator.capacity(device), torch.cuda.mem_get_info(device)[0], frames)
 
 
@@ -71,9 +71,12 @@ def trace_entry(failure: Failure) -> dict[str, Any]:
     }
 
 
+def _describe(frames: Iterable[tuple[FrameType, int]]) -> list[dict[str, Any]]:
+    return [{"filename": at.f_code.co_filename, "line": line, "name": at.f_code.co_name} for at, line in frames]
+
+
 def _failure(
-    moment: Moment, device: int, request: int | None, capacity: int, free: int, frames: Iterable[tuple[FrameType, int]]
+    moment: Moment, device: int, request: int | None, capacity: int, free: int, frames: list[dict[str, Any]]
 ) -> Failure:
     total = torch.cuda.get_device_properties(device).total_memory
-    stack = [{"filename": at.f_code.co_filename, "line": line, "name": at.f_code.co_name} for at, line in frames]
-    return Failure(moment, device, request, min(capacity, total), total, free, stack, torch.is_grad_enabled())
+    return Failure(moment, device, request, min(capacity, total), total, free, frames, torch.is_grad_enabled())

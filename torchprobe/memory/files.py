@@ -1,7 +1,9 @@
 """A snapshot on disk, with its flame graph and its diagnosis beside it."""
 
+import gc
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,18 @@ from torchprobe.analysis.snapshot.context import KEY, Context
 from torchprobe.log import say
 
 Save = Callable[[str, Callable[[Path], object]], Path]
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Collections would take most of a snapshot's time, and could free the very tensors in question."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def save_snapshot(save: Save, name: str, raw: dict[str, Any], context: Context, flamegraph: bool) -> None:
@@ -47,6 +61,6 @@ def _explain(save: Save, path: Path | None, raw: dict[str, Any], with_flamegraph
     if with_flamegraph and snapshot.devices:
         fullest = max(snapshot.devices, key=lambda device: device.layout.allocated_bytes)
         texts["svg"] = flamegraph(folded_stacks(fullest), f"allocated on device {fullest.index}")
-    for suffix, text in texts.items() if path else ():
-        assert path
-        save(f"{path.stem}.{suffix}", partial(Path.write_text, data=text, encoding="utf-8"))
+    if path:
+        for suffix, text in texts.items():
+            save(f"{path.stem}.{suffix}", partial(Path.write_text, data=text, encoding="utf-8"))

@@ -1,9 +1,9 @@
 """PyTorch's one memory history, shared by all who want it. If the user has turned it on, it is theirs."""
 
 import threading
-from collections.abc import Callable
+from functools import cached_property
 
-from torchprobe.log import harmless
+from torchprobe.log import warn_of_failure
 from torchprobe.options import Memory
 
 from . import allocator
@@ -12,10 +12,11 @@ _DEFAULT = Memory()
 
 
 class _SharedHistory:
+    """A Probe may turn it on and off around every step, so each takes only microseconds."""
+
     def __init__(self) -> None:
         self._wishes: dict[object, Memory | None] = {}
-        self._running: tuple[str, int] | None = None
-        self._stop_listening: Callable[[], None] = lambda: None
+        self._running: Memory | None = None
         self._lock = threading.RLock()
 
     def want(self, owner: object, settings: Memory | None = None) -> None:
@@ -29,41 +30,44 @@ class _SharedHistory:
             self._apply()
 
     def restart(self) -> None:
-        with self._lock, harmless(allocator.WATCHING):
-            self._stop()
+        self._stop()
         self._apply()
 
-    def _apply(self) -> None:
-        with self._lock, harmless(allocator.WATCHING):
-            if not self._wishes:
-                self._stop()
-                return
-            settings = next(filter(None, reversed(self._wishes.values())), None)
-            if self._running and not settings:
-                return
-            settings = settings or _DEFAULT
-            wanted = ("all" if settings.stacks == "all" else "python", settings.max_entries)
-            if wanted != self._running:
-                self._stop()
-                allocator.require_native_backend()
-                if not allocator.history_is_on():
-                    self._start(*wanted)
+    @cached_property
+    def _hook(self) -> allocator.HistoryHook:
+        allocator.require_native_backend()
+        # We stop before the user starts: a ring buffer that is resized after it has wrapped loses its order.
+        return allocator.HistoryHook(self._stop)
 
-    def _start(self, stacks: str, max_entries: int) -> None:
-        stop_listening = allocator.before_history_changes(self._stop)
+    def _apply(self) -> None:
         try:
-            allocator.start_history(stacks, max_entries)
-        except BaseException:
-            stop_listening()
-            raise
-        self._running, self._stop_listening = (stacks, max_entries), stop_listening
+            with self._lock:
+                wanted = (self._running or _DEFAULT) if self._wishes else None
+                for settings in tuple(self._wishes.values()):
+                    wanted = settings or wanted
+                if wanted is not self._running and not _record_alike(wanted, self._running):
+                    self._stop()
+                    self._start(wanted)
+        except Exception as error:
+            warn_of_failure(allocator.WATCHING, error)
+
+    def _start(self, settings: Memory | None) -> None:
+        hook = self._hook
+        if settings and not allocator.history_is_on():
+            allocator.start_history("all" if settings.stacks == "all" else "python", settings.max_entries)
+            self._running = settings
+            hook.install()
 
     def _stop(self) -> None:
-        """Also makes way for the user's call: a ring buffer that is resized after it has wrapped loses its order."""
-        if self._running:
-            self._running = None
-            self._stop_listening()
-            allocator.stop_history()
+        with self._lock:
+            if self._running:
+                self._running = None
+                self._hook.remove()
+                allocator.stop_history()
+
+
+def _record_alike(one: Memory | None, other: Memory | None) -> bool:
+    return bool(one and other and (one.max_entries, one.stacks == "all") == (other.max_entries, other.stacks == "all"))
 
 
 history = _SharedHistory()

@@ -17,7 +17,7 @@ from torchprobe.torch_private import never_compiled
 
 from . import allocator
 from .failure import observed_failure, out_of_memory_in, passed_the_observer, raised_failure, trace_entry
-from .files import save_snapshot
+from .files import collector_paused, save_snapshot
 from .journal import Journal
 
 # cuDNN and batch-size finders catch these errors, so each directory keeps room for the likelier ends of the job.
@@ -145,6 +145,7 @@ class _Watches:
         watch = max(innermost_first, key=lambda watch: watch.asked_for)
         return watch, max([watch, *innermost_first], key=lambda watch: bool(watch.journal.moments)).journal
 
+    @collector_paused()
     def _save(self, incident: _Incident, limit: int | None) -> None:
         watch, failure = incident.watch, incident.failure
         if incident.saved:

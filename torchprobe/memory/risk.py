@@ -21,21 +21,21 @@ _RISES_TO_WARN = 5
 
 class Risk:
     def __init__(self) -> None:
-        self.steps_to_record = _FIRST_STEPS
+        self._steps_to_record = _FIRST_STEPS
         self.usable = 0
         self._highs: dict[str, int] = {}
         self._reserved = 0
         self._steps_to_query = 0
 
-    def is_new(self, stage: str) -> bool:
-        return stage not in self._highs
+    def is_high(self, stage: str) -> bool:
+        return self._steps_to_record > 0 or stage not in self._highs
 
     def raise_alarm(self, steps: int = _STEPS_AFTER_GROWTH) -> None:
-        self.steps_to_record = max(self.steps_to_record, steps)
+        self._steps_to_record = max(self._steps_to_record, steps)
 
     def update(self, stage: str, device: int, usage: allocator.Usage) -> bool:
         """Returns whether the stage has reached a notably higher level than ever before."""
-        self.steps_to_record -= 1
+        self._steps_to_record -= 1
         self._steps_to_query -= 1
         if usage.reserved != self._reserved or self._steps_to_query <= 0:
             self.usable = min(allocator.capacity(device), usage.reserved + torch.cuda.mem_get_info(device)[0])

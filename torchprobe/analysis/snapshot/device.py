@@ -2,27 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torchprobe.errors import InputError
 
-from .context import KEY, Context, Failure, read_context
+from .context import KEY, Context, read_context
 from .history import History
 from .layout import Layout
-from .stacks import BACKWARD, NO_STACK, Stack, StackTable
+from .oom import read_oom
+from .stacks import StackTable
 from .steps import Steps
-from .values import whole, whole_or_none
-
-
-class Oom(NamedTuple):
-    request: int | None
-    device_free: int
-    stream: int
-    stack: Stack
-    phase: str | None
-    time_us: int
-    later_allocations: int
-    failure: Failure | None
+from .values import whole
 
 
 class Device:
@@ -39,28 +29,14 @@ class Device:
         self.layout = Layout(segments, snapshot.stacks)
         self.layout.undo(trace[end + 1 :])
         self.history = History(trace[:end], self.layout, snapshot.stacks)
+        self.oom = (
+            read_oom(trace[end], trace[end + 1 :], failure, self.history, snapshot.stacks) if end < len(trace) else None
+        )
         moments = context.moments if context else []
-        self.steps = Steps(self.history, moments, snapshot.annotations, failure.grad_enabled if failure else None)
+        self.steps = Steps(self.history, moments, snapshot.annotations, self.oom)
         for block in self.layout.blocks.values():
             if block.born is not None:
                 block.phase = self.steps.phase_at(block.born) or block.phase
-        self.oom = self._read_oom(trace[end], trace[end + 1 :], failure, snapshot.stacks) if end < len(trace) else None
-
-    def _read_oom(self, entry: Any, later: Sequence[Any], failure: Failure | None, stacks: StackTable) -> Oom:
-        stack = stacks.stack(failure.frames if failure else entry.get("frames"))
-        phase = (failure and failure.moment.phase) or stack.phase
-        if stack is NO_STACK and self.history.has_stacks and not failure:
-            stack, phase = self.history.backward_stack, BACKWARD
-        return Oom(
-            request=whole(entry["size"]) or None,
-            device_free=whole(entry.get("device_free", 0)),
-            stream=whole(abs(entry.get("stream", 0))),
-            stack=stack,
-            phase=phase,
-            time_us=whole_or_none(entry.get("time_us")) or 0,
-            later_allocations=sum(entry["action"] == "alloc" for entry in later),
-            failure=failure,
-        )
 
     @property
     def peak_bytes(self) -> int:

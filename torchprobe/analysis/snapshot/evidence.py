@@ -5,8 +5,9 @@ from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
-from .device import Device, Oom
+from .device import Device
 from .leaks import find_leak
+from .oom import Oom
 from .stacks import BACKWARD, FORWARD, OPTIMIZER, SETUP
 
 _SMALLEST_SEGMENT, _SHARED_SEGMENT = 2 << 20, 20 << 20

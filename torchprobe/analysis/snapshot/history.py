@@ -56,17 +56,13 @@ class History:
             if action == "alloc":
                 changes[at] = size = block_size(entry["size"])
                 stack = stacks.stack(entry.get("frames"))
-                if stack is NO_STACK:
-                    # The autograd thread has no Python stack, but `backward()` allocates its first gradient itself.
-                    allocation = Allocation(at, size, backward_stack, BACKWARD)
+                if stack.runs_for(backward_stack):
+                    # The engine's thread lacks the user's line, but `backward()` allocates the first gradient itself.
+                    allocation = Allocation(at, size, stacks.called_from(stack, backward_stack), BACKWARD)
                 else:
                     allocation = Allocation(at, size, stack, stack.phase)
-                    if stack.starts_backward:
-                        backward_stack = stack
-                    elif backward_stack is not NO_STACK and stack.thread != backward_stack.thread:
-                        allocation.phase = BACKWARD  # a hook, called on the autograd thread
-                    else:
-                        backward_stack = NO_STACK
+                    if backward_stack is NO_STACK or stack.thread == backward_stack.thread:
+                        backward_stack = stack if stack.starts_backward else NO_STACK
                 live[entry["addr"]] = allocation
                 self.allocations.append(allocation)
             elif action == freeing:

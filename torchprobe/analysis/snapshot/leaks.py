@@ -44,8 +44,8 @@ class Leak(NamedTuple):
 
 def find_leak(device: Device) -> Leak | None:
     """The trace names the lines. The Probe's totals per step reach further back, and stand in where it is short."""
-    lasting = _lasting_blocks(device)
-    sources = list(_growing_stacks(device, lasting))
+    live = _live_blocks(device)
+    sources = list(_growing_stacks(device, live))
     traced = sum(source.bytes for source in sources)
     trends = filter(None, (trend.growth() for trend in device.trends.values()))
     overall = max(trends, key=lambda growth: growth.total, default=None)
@@ -53,7 +53,7 @@ def find_leak(device: Device) -> Leak | None:
         if sum(source.per_step for source in sources) >= overall.per_step / 2:
             sources = [source._replace(bytes=source.bytes * overall.total // traced) for source in sources]
         elif overall.total > 2 * traced and not _workload_grew(device):
-            sources = _likeliest_source(device, lasting, overall)
+            sources = _likeliest_source(device, live, overall)
     if not sources:
         return None
     by_line = defaultdict(list)
@@ -68,18 +68,18 @@ def find_leak(device: Device) -> Leak | None:
     return Leak(lines, len(sources), certain=steps_are_known and lines[0].rises > 2)
 
 
-def _lasting_blocks(device: Device) -> dict[Stack, list[Block]]:
-    """The live blocks from before the running step, for the stacks that hold the most."""
+def _live_blocks(device: Device) -> dict[Stack, list[Block]]:
+    """The live blocks of the stacks that hold the most."""
     blocks = defaultdict(list)
     sizes: Counter[Stack] = Counter()
     for block in device.layout.blocks.values():
-        if block.born < device.steps.current if block.born is not None else block.stack is not NO_STACK:
+        if block.born is not None or block.stack is not NO_STACK:
             blocks[block.stack].append(block)
             sizes[block.stack] += block.size
     return {stack: blocks[stack] for stack, _ in sizes.most_common(_MAX_STACKS)}
 
 
-def _growing_stacks(device: Device, lasting: dict[Stack, list[Block]]) -> Iterator[Source]:
+def _growing_stacks(device: Device, live: dict[Stack, list[Block]]) -> Iterator[Source]:
     starts = device.steps.starts[-_MAX_STEPS:]
     edges = [start.position for start in starts]
     # Each stage has its own series, so that a long validation does not hide a leak in training.
@@ -87,7 +87,7 @@ def _growing_stacks(device: Device, lasting: dict[Stack, list[Block]]) -> Iterat
     for at, start in enumerate(starts[:-1]):
         samples.setdefault(start.stage, [at]).append(at + 1)
 
-    changes = {stack: [0] * (len(edges) + 1) for stack in lasting}
+    changes = {stack: [0] * (len(edges) + 1) for stack in live}
     for allocation in device.history.allocations:
         if (change := changes.get(allocation.stack)) is not None:
             change[bisect_right(edges, allocation.born)] += allocation.size
@@ -96,8 +96,9 @@ def _growing_stacks(device: Device, lasting: dict[Stack, list[Block]]) -> Iterat
 
     totals = [device.history.allocated[edge] for edge in edges]
     workload_grew = _workload_grew(device)
-    for stack, blocks in lasting.items():
+    for stack, blocks in live.items():
         held = sum(block.size for block in blocks)
+        earlier = _from_earlier_steps(blocks, device)
         levels = [min(level, held) for level in accumulate(changes[stack])]
         found = [(growth, ats) for ats in samples.values() if (growth := steady_growth([levels[at] for at in ats]))]
         if not found:
@@ -106,9 +107,15 @@ def _growing_stacks(device: Device, lasting: dict[Stack, list[Block]]) -> Iterat
         # A bounded queue seems to grow while it replaces blocks that are older than the history.
         if totals[ats[-1]] - min(totals[ats[growth.first - 1] : ats[-1]]) < growth.total / 2:
             continue
-        piles_up = len({-1 if block.born is None else bisect_right(edges, block.born) for block in blocks}) > 1
+        piles_up = len({-1 if block.born is None else bisect_right(edges, block.born) for block in earlier}) > 1
         if piles_up or (growth.rises >= _MIN_REPLACEMENTS and not workload_grew):
-            yield Source(stack, held if growth.first <= 2 else growth.total, growth.per_step, growth.rises)
+            # Growth that is there from the trace's first steps began before them.
+            leaked = max(growth.total, sum(block.size for block in earlier) if growth.first <= 2 else 0)
+            yield Source(stack, leaked, growth.per_step, growth.rises)
+
+
+def _from_earlier_steps(blocks: list[Block], device: Device) -> list[Block]:
+    return [block for block in blocks if block.born is None or block.born < device.steps.current]
 
 
 def _workload_grew(device: Device) -> bool:
@@ -125,15 +132,17 @@ def _workload_grew(device: Device) -> bool:
     return bool(half) and median(alike[-half:]) > 1.25 * median(alike[:half])
 
 
-def _likeliest_source(device: Device, lasting: dict[Stack, list[Block]], overall: Growth) -> list[Source]:
+def _likeliest_source(device: Device, live: dict[Stack, list[Block]], overall: Growth) -> list[Source]:
     """Blocks keep their stacks for longer than the trace keeps its entries."""
     starts = device.steps.starts
     running = {allocation.stack for allocation in device.history.allocations_from(starts[0].position if starts else 0)}
     suspects = [
         (stack in running, size, stack)
-        for stack, blocks in lasting.items()
+        for stack, blocks in live.items()
         if stack.phase not in (SETUP, OPTIMIZER) and (stack in running or len(blocks) > 2)
-        if overall.total / 10 <= (size := sum(block.size for block in blocks)) <= overall.total * 2
+        if overall.total / 10
+        <= (size := sum(block.size for block in _from_earlier_steps(blocks, device)))
+        <= overall.total * 2
     ]
     stack = max(suspects, key=lambda suspect: suspect[:2])[2] if suspects else NO_STACK
     if overall.rises < _MIN_REPLACEMENTS and not suspects:

@@ -67,7 +67,7 @@ def _runs_steps(stacks: list[Stack], body: list[Allocation], weights: int, grad_
         return False
 
     # One pass through a model calls each layer once, and each has weights of its own.
-    calls = sum(stack.frames[0].within(*_LAYERS_WITH_WEIGHTS) for stack in _runs_of_stacks(body))
+    calls = _calls_of_layers(body)
     model_ran_again = calls > weights
     kept_share = sum(item.size for item in body if item.freed is None) / sum(item.size for item in body)
     inference = kept_share < _KEPT_BY_AUTOGRAD if grad_enabled is None else not grad_enabled
@@ -80,9 +80,11 @@ def _runs_steps(stacks: list[Stack], body: list[Allocation], weights: int, grad_
     return True if several_lines and any(item.freed is not None for item in body) else None
 
 
-def _runs_of_stacks(body: list[Allocation]) -> list[Stack]:
-    """One call of a layer may allocate several times in a row."""
-    return [stack for stack, _ in groupby(item.stack for item in body) if stack.frames]
+def _calls_of_layers(body: list[Allocation]) -> int:
+    runs = Counter(stack for stack, _ in groupby(item.stack for item in body))  # one call may allocate several times
+    return sum(
+        count for stack, count in runs.items() if any(frame.within(*_LAYERS_WITH_WEIGHTS) for frame in stack.frames)
+    )
 
 
 def _is_own_forward(frame: Frame) -> bool:

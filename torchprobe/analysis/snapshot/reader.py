@@ -1,5 +1,6 @@
 """Loads a snapshot that a stranger may have written."""
 
+import faulthandler
 import gc
 import gzip
 import io
@@ -10,9 +11,9 @@ import resource
 import signal
 import zlib
 from collections.abc import Callable
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 from torchprobe.errors import InputError
 from torchprobe.report.units import format_bytes, printable
@@ -23,6 +24,7 @@ MAX_BYTES = 4 << 30
 MAX_GZIP_RATIO = 300
 _GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK = 1 << 20
+_TOO_COSTLY = "it takes far more memory, time or nesting than a snapshot of its size"
 
 # Real snapshots take about 12 bytes of memory per byte of file, and a second per 20 MB.
 _BASE_MEMORY, _MEMORY_PER_BYTE = 256 << 20, 64
@@ -40,32 +42,52 @@ def read_snapshot(path: Path, digest: Callable[[Any], Result]) -> Result:
     Even a pickle with no code in it can take gigabytes, spin for years or overflow the C stack in a few bytes.
     So a child process does the work, under limits that grow with the file.
     """
-    try:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-            return child.submit(_load_and_digest, path, digest).result()
-    except (BrokenExecutor, MemoryError):
-        reason = "it takes far more memory, time or nesting than a snapshot of its size"
-    except OSError as error:
-        reason = error.strerror or str(error)
-    except InputError as error:
-        reason = str(error)
-    raise InputError(f"cannot read {printable(path)} as a memory snapshot: {reason}.")
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    child = multiprocessing.get_context("fork").Process(target=_work, args=(path, digest, receiver, sender))
+    with receiver:
+        with sender:
+            child.start()
+        try:
+            result, reason = receiver.recv()
+        except EOFError:
+            reason = _TOO_COSTLY
+        finally:
+            child.kill()  # it would only be freeing millions of objects
+            child.join()
+    if reason:
+        raise InputError(f"cannot read {printable(path)} as a memory snapshot: {reason}.")
+    return cast(Result, result)
 
 
-def _load_and_digest(path: Path, digest: Callable[[Any], Result]) -> Result:
+def _work(path: Path, digest: Callable[[Any], object], receiver: Connection, sender: Connection) -> None:
+    receiver.close()
     gc.disable()  # it would walk millions of entries over and over, and find nothing
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a crash is reported by the parent, in one line
+    faulthandler.disable()  # the parent reports a crash, in one line
+    try:
+        snapshot = _load(path)
+        sender.send((_digest(snapshot, digest), None))
+        return
+    except MemoryError:
+        reason = _TOO_COSTLY
+    except (OSError, InputError) as error:
+        reason = getattr(error, "strerror", None) or str(error)
+    sender.send((None, reason))
+
+
+def _load(path: Path) -> Any:
     try:
         content = _content(path)
         _limit_resources(len(content))
-        snapshot = _DataOnly(io.BufferedReader(io.BytesIO(content))).load()
+        return _DataOnly(io.BufferedReader(io.BytesIO(content))).load()
     except (EOFError, zlib.error, gzip.BadGzipFile, pickle.UnpicklingError) as error:
         cut_off = isinstance(error, EOFError) or "truncated" in str(error)
         raise InputError("it is empty or cut off" if cut_off else "it is damaged, or not a pickle") from None
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
         raise InputError("it is damaged, or not a pickle") from None
-    del content
+
+
+def _digest(snapshot: Any, digest: Callable[[Any], object]) -> object:
     try:
         return digest(snapshot)
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
@@ -83,12 +105,12 @@ def _content(path: Path) -> bytes:
     content = path.read_bytes()
     if not content.startswith(_GZIP_MAGIC):
         return content
-    unpacked = io.BytesIO()
-    with gzip.open(io.BytesIO(content)) as stream:
+    packed, unpacked = io.BytesIO(content), io.BytesIO()
+    with gzip.open(packed) as stream:
         while unpacked.write(stream.read(_CHUNK)):
             if unpacked.tell() > MAX_BYTES:
                 raise too_large
-            if unpacked.tell() > MAX_GZIP_RATIO * size + _CHUNK:
+            if unpacked.tell() > MAX_GZIP_RATIO * packed.tell() + 8 * _CHUNK:
                 raise InputError(f"it unpacks to more than {MAX_GZIP_RATIO} times its size")
     return unpacked.getvalue()
 

@@ -82,11 +82,17 @@ class Stack:
             frame.function in ("backward", "grad") and frame.within("autograd/__init__") for frame in self.frames
         )
 
+    def runs_for(self, backward: "Stack") -> bool:
+        """Whether this is the autograd engine, at work for that call of `backward()`."""
+        if not self.frames:
+            return True
+        return bool(backward.frames) and self.thread != backward.thread and self.frames[-1].function != "_bootstrap"
+
     @cached_property
     def phase(self) -> str | None:
         frames = self.frames
-        # The autograd engine's threads enter Python through a custom Function or a checkpoint.
-        if self.starts_backward or (frames and frames[-1].within("autograd/", "utils/checkpoint.py")):
+        # Only on the autograd engine's threads is Python entered through torch, as for a checkpoint.
+        if self.starts_backward or (frames and _TORCH.search(frames[-1].posix_path)):
             return BACKWARD
         for depth, frame in enumerate(frames):
             if frame.calls_module or frame.function in ("forward", "training_step"):
@@ -111,6 +117,7 @@ class StackTable:
         self._frames: dict[int, Frame | None] = {}
         self._by_identity: dict[tuple[int, ...], Stack] = {}
         self._by_value = {NO_STACK.frames: NO_STACK}
+        self._joined: dict[tuple[Stack, Stack], Stack] = {}
 
     def stack(self, frames: Sequence[Any] | None) -> Stack:
         if not frames:
@@ -122,6 +129,12 @@ class StackTable:
             python = tuple(filter(None, map(self._frame, frames)))
             stack = self._by_identity[identity] = self._by_value.setdefault(python, Stack(python))
         return stack
+
+    def called_from(self, inner: Stack, outer: Stack) -> Stack:
+        if (inner, outer) not in self._joined:
+            frames = inner.frames + outer.frames
+            self._joined[inner, outer] = self._by_value.setdefault(frames, Stack(frames))
+        return self._joined[inner, outer]
 
     def _frame(self, raw: Any) -> Frame | None:
         if id(raw) not in self._frames:

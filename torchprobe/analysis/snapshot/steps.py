@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from .context import Moment
 from .history import History
 from .loops import find_loop
+from .oom import Oom
 from .stacks import BACKWARD, FORWARD, OPTIMIZER
 
 LOOP = "(loop)"
@@ -23,15 +24,16 @@ class Steps:
     """`starts` has one item per step in the trace. The last was still running, and the first may be cut short."""
 
     def __init__(
-        self, history: History, moments: Sequence[Moment], annotations: Sequence[Any], grad_enabled: bool | None
+        self, history: History, moments: Sequence[Moment], annotations: Sequence[Any], oom: Oom | None
     ) -> None:
         self._moments = moments
         self._positions = [history.position_at(moment.time_us) for moment in moments]
         self.marked = any(moment.stage for moment in moments)
-        self.starts = self._marked_starts() if self.marked else _inferred_starts(history, annotations)
+        self.starts = self._marked_starts() if self.marked else _inferred_starts(history, annotations, oom)
         self.undecided_loop = None
         """A loop that kept memory, where the trace cannot show whether its rounds were steps."""
         if not (self.marked and moments[-1].stage):
+            grad_enabled = oom.failure.grad_enabled if oom and oom.failure else None
             loop = find_loop(history, [start.position for start in self.starts], grad_enabled)
             if loop and loop.runs_steps:
                 earlier = [start for start in self.starts if start.position < loop.rounds[0]]
@@ -65,7 +67,7 @@ class Steps:
         return starts
 
 
-def _inferred_starts(history: History, annotations: Sequence[Any]) -> list[Start]:
+def _inferred_starts(history: History, annotations: Sequence[Any], oom: Oom | None) -> list[Start]:
     """A step starts with the first ordinary allocation after a weight update or, without those, a backward pass."""
     updates = [allocation.born for allocation in history.allocations if allocation.phase == OPTIMIZER]
     updates += [
@@ -75,6 +77,8 @@ def _inferred_starts(history: History, annotations: Sequence[Any]) -> list[Start
     ]
     ordinary = [allocation for allocation in history.allocations if allocation.phase not in (BACKWARD, OPTIMIZER)]
     births = [allocation.born for allocation in ordinary]
+    if oom and oom.phase not in (BACKWARD, OPTIMIZER):
+        births.append(len(history.entries))  # the request that failed may be the first of a step
 
     def next_after(ends: list[int]) -> list[int]:
         following = {bisect_right(births, end) for end in ends if end >= 0}

@@ -76,4 +76,6 @@ def _notes(device: Device, evidence: Evidence | None) -> list[str]:
         notes.append(f"{format_bytes(device.layout.pending_bytes)} of the cache is still in use by another stream.")
     if device.layout.blocks and not any(block.stack.frames for block in device.layout.blocks.values()):
         notes.append("No stacks were recorded. To get them, start tp.Probe or tp.watch_oom before the model is built.")
+    elif evidence and device.trends and not device.history.entries:
+        notes.append("Stacks were off, as memory had been low and steady. tp.Memory(stacks='python') keeps them on.")
     return notes

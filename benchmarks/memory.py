@@ -1,0 +1,127 @@
+"""What watching memory costs a step, how long an out-of-memory error takes to save, and a snapshot to report on."""
+
+import itertools
+import os
+import statistics
+import sys
+from contextlib import contextmanager, nullcontext, suppress
+
+import torch
+from harness import on_simulator, percent, print_row, restart_with_cuda, seconds_of, seconds_of_command, side_by_side
+from torch import nn
+
+import torchprobe as tp
+
+restart_with_cuda()
+HOST_ONLY = " (simulator: host side only)" if on_simulator() else ""
+WARM_STEPS, TIMED_STEPS = 8, 20
+
+layer = nn.TransformerEncoderLayer(128, 4, 256, batch_first=True)
+model = nn.TransformerEncoder(layer, 3, enable_nested_tensor=False).cuda()
+optimizer = torch.optim.AdamW(model.parameters())
+batch = torch.randn(8, 32, 128, device="cuda")
+
+
+def step(span=nullcontext):
+    with span("forward"):
+        loss = model(batch).sum()
+    with span("backward"):
+        loss.backward()
+    with span("optimizer"):
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@contextmanager
+def pytorch_history(**settings):
+    torch.cuda.memory._record_memory_history(**settings)
+    yield
+    torch.cuda.memory._record_memory_history(None)
+
+
+def median_step(steps, span=nullcontext):
+    """Each time runs from the end of one step to the end of the next, so it holds all that a Probe does."""
+    steps = iter(steps)
+    times = [seconds_of(lambda: (next(steps), step(span))) for _ in range(WARM_STEPS + TIMED_STEPS)]
+    torch.cuda.synchronize()
+    return statistics.median(times[WARM_STEPS:])
+
+
+def launch_bound_step(rounds=41):
+    def probed(**options):
+        with tp.Probe(**options) as probe:
+            return median_step(probe.steps(itertools.count()), tp.span)
+
+    def recorded():
+        with pytorch_history():
+            return median_step(itertools.count())
+
+    ways = probed, lambda: probed(memory=tp.Memory(stacks="python")), recorded
+    bare, added = [median_step(itertools.count())], [[] for _ in ways]
+    for _ in range(rounds):
+        for way, shares in zip(ways, added, strict=True):
+            seconds = way()
+            bare.append(median_step(itertools.count()))
+            shares.append(seconds / statistics.mean(bare[-2:]) - 1)
+    name, peer = f"launch-bound step of {statistics.median(bare) * 1000:.1f} ms", "PyTorch's default memory history"
+    print_row(f"{name}, default Probe{HOST_ONLY}", added[0], peer, added[2], at_most=0.03, show=percent)
+    print_row(f"{name}, while stacks are recorded{HOST_ONLY}", added[1], peer, added[2], show=percent)
+
+
+def entries_per_step():
+    with pytorch_history(stacks="python"):
+        step()
+        return len(torch.cuda.memory._snapshot()["device_traces"][0])
+
+
+def run_out_of_memory():
+    with suppress(torch.OutOfMemoryError):
+        torch.empty(1 << 42, dtype=torch.uint8, device="cuda")
+
+
+def train(entries):
+    for _ in range(entries // ENTRIES_PER_STEP + 1):
+        step()
+
+
+def oom_to_disk(entries):
+    folders = (f"oom{number}" for number in itertools.count())
+
+    def ours():
+        with tp.watch_oom(next(folders)):
+            train(entries)
+            return seconds_of(run_out_of_memory)
+
+    def theirs():
+        with pytorch_history():
+            train(entries)
+            return seconds_of(lambda: (run_out_of_memory(), torch.cuda.memory._dump_snapshot("theirs.pickle")))
+
+    name = f"OOM to snapshot and diagnosis on disk, {entries:,} entries"
+    side_by_side(name, ours, "`_dump_snapshot`, default history", theirs, rounds=5, times=4)
+
+
+def report_on_snapshot(entries, stacks, times):
+    """The file is PyTorch's own, and ends in an error, so that the report has the whole diagnosis to make."""
+    with pytorch_history(stacks=stacks, max_entries=entries):
+        train(entries)
+        run_out_of_memory()
+        torch.cuda.memory._dump_snapshot("dump.pickle")
+    plain = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    side_by_side(
+        f"`report` on a snapshot of {os.path.getsize('dump.pickle') / 1e6:.1f} MB, {entries:,} entries",
+        lambda: seconds_of_command(sys.executable, "-m", "torchprobe", "report", "dump.pickle", env=plain),
+        "`_memory_viz stats`",
+        lambda: seconds_of_command(sys.executable, "-m", "torch.cuda._memory_viz", "stats", "dump.pickle", env=plain),
+        rounds=5,
+        times=times,
+    )
+
+
+step()
+ENTRIES_PER_STEP = entries_per_step()
+launch_bound_step()
+oom_to_disk(38_000)
+report_on_snapshot(23_000, "all", times=3)
+report_on_snapshot(100_000, "python", times=1)
+report_on_snapshot(1_000_000, "python", times=1)

@@ -1,0 +1,204 @@
+"""Snapshots of every generation and shape give the right totals, holders and reports."""
+
+import gzip
+import json
+import re
+import xml.etree.ElementTree as ElementTree
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from made_snapshots import MIB, block, entry, frames, free, leaking, oom, saved, segment, snapshot
+from support import OUTSIDE_DATA, lacking, python
+
+from torchprobe.analysis.snapshot import analyse_snapshot
+from torchprobe.analysis.snapshot.growth import Trend, steady_growth
+from torchprobe.analysis.snapshot.stacks import OWN_FOLDERS
+from torchprobe.report import snapshot_html, snapshot_text
+from torchprobe.report.flamegraph import flamegraph
+
+TORCH = "/env/lib/python3.12/site-packages/torch/nn/modules/linear.py"
+
+
+def analysed(content):
+    return analyse_snapshot(saved(content))
+
+
+@pytest.mark.parametrize("name", ["legacy_history", "no_trace", "train_small", "expandable_xl_fwd"])
+def test_snapshots_from_real_gpus(name):
+    if not OUTSIDE_DATA.exists():
+        lacking("the files recorded on real GPUs")
+    path = OUTSIDE_DATA / f"{name}.pickle"
+    expected = json.loads((OUTSIDE_DATA / "expected.json").read_text())[path.name]
+
+    report = analyse_snapshot(path)
+
+    (device,) = report["devices"]
+    assert {key: device[key] for key in expected} == expected
+    assert sum(holder["bytes"] for holder in device["holders"]) == device["allocated_bytes"] <= device["peak_bytes"]
+    assert all(holder["file"] is None or holder["file"].startswith("/home/user/") for holder in device["holders"])
+    assert report["findings"] == []
+    assert analysed(gzip.compress(path.read_bytes())) == report
+    assert len(snapshot_html.render(path)) < 1_000_000
+
+
+@pytest.mark.parametrize(
+    ("stack", "chosen"),
+    [
+        (
+            [
+                ("??", 0),
+                ("Blas.cpp", 0),
+                ("/src/Python/ceval.c", 9),
+                (TORCH, 1),
+                ("/me/model.py", 2),
+                ("/me/run.py", 3),
+            ],
+            2,
+        ),
+        (
+            [
+                (r"C:\env\Lib\site-packages\torch\nn\functional.py", 1),
+                (r"C:\Python\Lib\contextlib.py", 2),
+                (r"D:\a.py", 3),
+            ],
+            3,
+        ),
+        ([(f"{OWN_FOLDERS[0]}blocks.py", 1), ("/usr/lib/python3.11/runpy.py", 2), ("<ipython-input-3>", 3)], 3),
+        ([("/tmp/torchinductor_me/ab/cab.py", 1), ("<eval_with_key>.5", 2), ("/me/torch/train.py", 3)], 3),
+        ([("/src/pytorch/torch/optim/adam.py", 1), ("/env/site-packages/zoo/gpt.py", 2), ("/me/run.py", 3)], 3),
+        ([(TORCH, 1), ("/env/site-packages/zoo/gpt.py", 2), ("/env/bin/zoo-train", 3)], 2),
+    ],
+)
+def test_the_holder_is_the_users_own_line(stack, chosen):
+    report = analysed(snapshot([segment(0, block(4, frames(*stack)))]))
+
+    assert report["devices"][0]["holders"][0]["line"] == chosen
+
+
+def test_devices_are_kept_apart():
+    here = frames(("a.py", 1))
+    segments = [
+        segment(0, block(4), free(6)),
+        segment(0, block(8, here), block(2, state="active_pending_free"), device=2),
+    ]
+
+    report = analysed(snapshot(segments, [], [entry("snapshot", 0, 0)], [oom(500, here)]))
+
+    totals = [(device["device"], device["allocated_bytes"], device["reserved_bytes"]) for device in report["devices"]]
+    assert totals == [(0, 4 * MIB, 10 * MIB), (2, 8 * MIB, 10 * MIB)]
+    assert [(finding["kind"], finding["device"]) for finding in report["findings"]] == [("oversized_request", 2)]
+    assert snapshot_text.render(report).startswith("CUDA ran out of memory on device 2")
+
+
+def test_a_bare_list_of_segments_and_an_empty_snapshot():
+    assert analysed([segment(0, block(4))])["devices"][0]["allocated_bytes"] == 4 * MIB
+    assert snapshot_text.render(analysed(snapshot([]))) == "The snapshot holds no GPU memory."
+    assert "no GPU memory" in snapshot_html.render(saved(snapshot([])))
+
+
+@pytest.mark.parametrize("dropped", range(0, 30, 3))
+def test_a_wrapped_ring_still_shows_the_whole_leak(dropped):
+    content = leaking()
+    del content["device_traces"][0][:dropped]
+
+    (finding,) = analysed(content)["findings"]
+
+    assert (finding["kind"], finding["line"], finding["bytes_per_step"]) == ("leak", 7, 100 * MIB)
+    assert finding["bytes"] == 800 * MIB
+
+
+def test_a_history_too_short_to_decide_says_so():
+    content = leaking()
+    del content["device_traces"][0][:-3]
+
+    (finding,) = analysed(content)["findings"]
+
+    assert not finding["certain"]
+    assert "too short to rule out a leak" in finding["message"]
+
+
+def test_rewinding_through_expandable_segments():
+    here = frames(("a.py", 1))
+    trace = [entry("alloc", 20, 60, here), oom(90, here)]
+    trace += [entry("free_requested", 20, 60), entry("free_completed", 20, 60), entry("segment_unmap", 20, 80)]
+    trace += [entry("segment_map", 20, 20), entry("alloc", 20, 10, frames(("a.py", 2)))]
+    now = segment(0, block(20), block(10), free(10), is_expandable=True)
+
+    (device,) = analysed(snapshot([now], trace))["devices"]
+
+    assert (device["reserved_bytes"], device["segments"]) == (100 * MIB, 1)
+    assert [(holder["line"], holder["bytes"]) for holder in device["holders"]] == [(1, 60 * MIB), (None, 20 * MIB)]
+    assert device["holders"][1]["label"] == "(older than the history)"
+
+
+@pytest.mark.parametrize(
+    ("extra", "settings", "advice"),
+    [
+        ({}, {}, "expandable_segments:True"),
+        ({}, {"expandable_segments": True}, "Allocate long-lived"),
+        ({"is_expandable": True}, {}, "Allocate long-lived"),
+        ({"segment_pool_id": (1, 0)}, {}, "CUDA graphs"),
+        ({"stream": 7}, {}, "one stream"),
+    ],
+)
+def test_the_advice_on_fragmentation_fits_the_settings(extra, settings, advice):
+    segments = [segment(20 * at, block(4), free(16), **extra) for at in range(10)]
+
+    (finding,) = analysed(snapshot(segments, [oom(50)], allocator_settings=settings))["findings"]
+
+    assert (finding["kind"], finding["bytes"], finding["largest_piece_bytes"]) == ("fragmentation", 160 * MIB, 16 * MIB)
+    assert advice in finding["action"]
+    assert ("expandable_segments" in finding["action"]) == (not extra and not settings)
+
+
+def test_names_stay_text_everywhere():
+    nasty = "</svg><script>alert(1)</script>\x1b[2J\n$\\frac{\ud800{{7*7}}.py"
+    path = saved(leaking(file=nasty))
+    report = analyse_snapshot(path)
+
+    text, page = snapshot_text.render(report), snapshot_html.render(path)
+    drawing = ElementTree.fromstring(flamegraph({((nasty, True),): 10}, nasty))
+
+    assert "\x1b" not in text
+    assert all(line.startswith("  ") for line in text.splitlines()[1:])
+    assert json.dumps(report, ensure_ascii=False).encode()
+    assert "<script" not in page
+    assert "&lt;script&gt;" in page
+    assert {element.tag.split("}")[1] for element in drawing.iter()} == {"svg", "g", "rect", "text", "title"}
+
+
+def test_the_page_has_every_part_and_fetches_nothing():
+    page = snapshot_html.render(saved(leaking()))
+
+    assert all(part in page for part in ("Memory over time", "Holders", "Flame graph", "Segments", "train.py:7"))
+    assert not re.search(r"""(src|href)=["'](?!#|data:)|url\((?!#)""", page)
+
+
+def test_the_text_report_imports_nothing_heavy():
+    source = f"""
+import sys
+from torchprobe.analysis.snapshot import analyse_snapshot
+from torchprobe.report.snapshot_text import render
+render(analyse_snapshot({str(saved(leaking()))!r}))
+print(*sorted({{"torch", "numpy", "matplotlib", "jinja2", "rich"}} & set(sys.modules)))
+"""
+    assert python("-c", source).stdout.strip() == ""
+
+
+@given(st.integers(0, 50), st.integers(4, 50), st.integers(1, 10**9), st.integers(1, 6))
+def test_growth_is_found_however_late_and_sparse(flat, rises, size, gap):
+    levels = [7] * (flat + 1) + [7 + size * (step // gap + 1) for step in range(rises * gap)]
+
+    assert steady_growth(levels) == (flat + 1, rises, rises * size, size / gap)
+    assert steady_growth(levels + levels[-1:] * (3 * gap)) is None
+    assert steady_growth([*levels, 7]) is None
+
+
+def test_a_trend_is_bounded_and_sees_growth_slower_than_its_recent_steps():
+    trend = Trend()
+    for step in range(100_000):
+        trend.add(step // 5000 * MIB)
+
+    assert len(trend.sample) + len(trend.recent) <= 512
+    assert trend.growth().per_step == pytest.approx(MIB / 5000, rel=0.1)
