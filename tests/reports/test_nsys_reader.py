@@ -102,7 +102,7 @@ def test_an_export_is_known_by_its_content_and_left_alone(name):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ("update CUPTI_ACTIVITY_KIND_KERNEL set start = 'soon'", "not an integer"),
+        ("update CUPTI_ACTIVITY_KIND_KERNEL set start = null", "lacks a time"),
         ("alter table NVTX_EVENTS drop column globalTid", "no such column: globalTid"),
         ("alter table NVTX_EVENTS add column slow as (zeroblob(1e9))", "computed columns"),
         (

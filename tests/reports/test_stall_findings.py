@@ -109,8 +109,21 @@ def test_two_interleaved_routines_and_one_on_a_timer_are_not_stalls():
 def test_periodic_garbage_collection_is_still_a_stall():
     run = steps(200)
     for number in (50, 100, 150):
-        slowed(run, number, "forward", 900, events={"gc_ns": 9e8})
+        slowed(run, number, "forward", 1500, events={"gc_ns": 1.5e9})
     assert gist(findings(run), "cause") == [("stall", "gc")] * 3
+
+
+def test_an_ordinary_full_collection_is_not_a_stall_on_any_rank():
+    assert findings(*synchronised([steps(), slowed(steps(), 57, "data", 600, events={"gc_ns": 5.9e8})])) == []
+
+
+def test_a_spell_in_which_every_phase_is_slow_is_a_busy_machine_and_one_such_step_may_be_a_stall():
+    run = steps(300)
+    for number, factor in ((40, 30), (120, 60), (121, 50), (122, 60)):
+        run[number].update({part: run[number][part] * factor for part in ("forward", "backward", "optimizer")})
+    assert findings(*synchronised([[dict(step) for step in run], steps(300)])) == []
+    slowed(slowed(run, 200, "forward", 1000), 200, "backward", 2000)
+    assert gist(findings(run, name="alone"), "step", "cause") == [("stall", 200, "spread")]
 
 
 def test_a_change_of_pace_is_not_a_stall():

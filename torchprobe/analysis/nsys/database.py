@@ -57,11 +57,16 @@ class Export:
 
     def integers(self, table: str, *columns: str, condition: str = "1") -> Array:
         """A row for each of `columns`. An export leaves out the tables that would be empty."""
-        rows = self._select(table, ", ".join(columns), condition)
-        try:
-            return np.fromiter(chain.from_iterable(rows), np.int64).reshape(-1, len(columns)).T
-        except (TypeError, ValueError, OverflowError):
-            raise InputError(f"{self._path} has a time or an id in {table} that is not an integer.") from None
+        # One string a column crosses into Python in half the time of one tuple a row.
+        joined = ", ".join(f"cast(group_concat(({column}) | 0) as blob)" for column in columns)
+        count, *texts = next(self._select(table, f"count(*), {joined}", condition), (0,))
+        numbers = np.empty((len(columns), count), np.int64)
+        for row, text in zip(numbers, texts if count else (), strict=False):
+            values = np.fromstring(text or b"", np.int64, sep=",")
+            if len(values) != count:
+                raise InputError(f"{self._path} has a row in {table} that lacks a time or an id.")
+            row[:] = values
+        return numbers
 
     def strings(self, ids: set[Any]) -> dict[int, str]:
         return {key: text for key, text in self._select("StringIds", f"id, {_text('value')}") if key in ids and text}
@@ -107,6 +112,8 @@ def open_export(database: Path, original: Path) -> Iterator[Export]:
         with closing(sqlite3.connect(f"{database.resolve().as_uri()}?mode=ro&immutable=1", uri=True)) as connection:
             connection.text_factory = lambda text: text.decode(errors="replace")
             connection.execute("pragma trusted_schema = off")
+            if connection.execute("pragma encoding").fetchone()[0] != "UTF-8":
+                raise InputError(f"{original} is not in UTF-8, so it is not an export of Nsight Systems.")
             yield Export(connection, original)
     except (sqlite3.Error, UnicodeDecodeError) as error:
         raise InputError(f"{original} is not a whole export of Nsight Systems: {error}") from None

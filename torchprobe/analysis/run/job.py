@@ -10,9 +10,9 @@ from torchprobe.files import FORMAT
 from torchprobe.report.units import counted
 
 from .columns import Array, SpanTotal
-from .figures import Figures, job_figures, keep_largest_spans, rank_figures, span_figures
+from .figures import Figures, elapsed_ms, job_figures, keep_largest_spans, rank_figures, span_figures
 from .finding import Finding
-from .input_bound import DataWait, data_wait, find_input_bound
+from .input_bound import MIN_MEDIAN_MS, DataWait, data_wait, find_input_bound
 from .layout import RankFolder
 from .memory_growth import Growth, find_memory_growth, memory_growth
 from .rank_tables import Steps, check_stage_count, read_rank
@@ -121,6 +121,9 @@ def _notes(main: Figures | None, world_size: int, reader: Reader) -> list[str]:
         notes.append(f"With fewer than {MIN_STEADY_STEPS} steps after warm-up, the steady state is not judged.")
     elif main["window_steps"] + main["steady_steps"] > main["steps"]:
         notes.append("Every step was captured or traced, so the times include the profiler's cost.")
+    mostly_unmarked = elapsed_ms(main["phases"]["other"]) >= max(MIN_MEDIAN_MS, main["step_ms"]["p50"] / 2)
+    if mostly_unmarked and "forward" in main["phases"] and "data" not in main["phases"]:
+        notes.append('Most of a step is in no phase. If it fetches the batch, put tp.span("data") around that.')
     if "flops_per_second" in main["throughput"] and "mfu" not in main["throughput"]:
         notes.append("For MFU, set the option peak_flops to one device's peak, such as 989e12.")
     return notes

@@ -1,10 +1,11 @@
 """Memory that rises with every stretch of steps."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from torchprobe.report.units import format_bytes
+from torchprobe.report.units import counted, format_bytes
 
 from .columns import Array
 from .finding import Finding, finding
@@ -89,7 +90,7 @@ def find_memory_growth(growths: dict[int, Growth], device_bytes: float | None, m
         action += f" --snapshot {growth.last_step} names the line that holds them."
         if device_bytes and device_bytes > growth.last_bytes:
             steps_left = (device_bytes - growth.last_bytes) / growth.bytes_per_step
-            message += f" At this rate the device is full within {steps_left:,.0f} more steps."
+            message += f" At this rate the device is full within {counted(math.ceil(steps_left), 'more step')}."
     else:
         action += " Pages of a memory-mapped dataset count too, and are harmless."
     evidence = {"memory": "device" if growth.on_device else "host", "bytes_per_step": growth.bytes_per_step}

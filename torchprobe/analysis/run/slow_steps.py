@@ -9,6 +9,10 @@ from .timing import DATA, GAP, OTHER, Timing
 
 MIN_EXCESS_MS = 400
 """A busy machine loses less than this to its scheduler."""
+ORDINARY_GC_MS = 1000
+"""Every process makes a full collection now and then, and with torch loaded one takes some tenths of a second."""
+ORDINARY_SPELL_MS = 1500
+MIN_FOCUS = 0.8
 NOISE_FACTOR = 4
 SIMILAR = 1 / 3
 """A pause of this fraction of another may be the same routine on a better day."""
@@ -24,6 +28,7 @@ SLOW_STEP = np.dtype(
         ("usual_ms", "f8"),
         ("excess_ms", "f8"),
         ("part", "i1"),  # the one that grew most
+        ("spread", "?"),  # others grew with it
         ("stands_out", "?"),  # otherwise it is kept only as evidence of a routine
         ("expected", "?"),
         ("away_ms", "f8"),
@@ -58,11 +63,14 @@ def find_slow_steps(timing: Timing, rank: int) -> SlowSteps:
     rows = np.zeros(len(at), SLOW_STEP)
     if len(at):
         usual_parts = [np.median(times[timing.steady]) for times in timing.elapsed]
-        rows["part"] = (timing.elapsed[:, at].T - usual_parts).argmax(axis=1)
+        growth = timing.elapsed[:, at].T - usual_parts
+        rows["part"], rows["spread"] = growth.argmax(axis=1), growth.max(axis=1) < MIN_FOCUS * growth.sum(axis=1)
         rows["rank"], rows["step"], rows["second"] = rank, numbers[at], seconds[at]
         rows["ms"], rows["usual_ms"], rows["excess_ms"] = timing.total[at], usual[at], excess[at]
         rows["stands_out"] = excess[at] >= threshold[at]
-        rows["expected"] = _expected(timing, excess, at, rows["part"])
+        rows["expected"] = _expected(timing, excess, at, rows["part"]) | (
+            rows["spread"] & _is_a_busy_spell(timing, excess, at)
+        )
         rows["away_ms"] = np.maximum(timing.away[at], timing.away[np.maximum(at - 1, 0)])
         rows["gc_ms"] = steps["events.gc_ns"][at] / 1e6
         rows["compile"], rows["alloc_retry"] = steps.had("compile")[at], steps.had("alloc_retry")[at]
@@ -89,6 +97,14 @@ def _neighbours_time(timing: Timing) -> Array:
     return np.asarray(highest[np.maximum(timing.steady.cumsum() - 1, 0) // NEIGHBOURS])
 
 
+def _is_a_busy_spell(timing: Timing, excess: Array, at: Array) -> Array:
+    """A process that loses its cores is slow in every phase, and often for several steps. A stall is in one place."""
+    padded = np.pad(excess, 1)
+    lasts = np.maximum(padded[at], padded[at + 2]) >= SIMILAR * excess[at]
+    explained = timing.steps.had("compile")[at] | timing.steps.had("alloc_retry")[at]
+    return np.asarray(~explained & (lasts | (excess[at] < ORDINARY_SPELL_MS)))
+
+
 def _expected(timing: Timing, excess: Array, at: Array, parts: Array) -> Array:
     """Which of the steps `at` are slow for a reason that every run has."""
     steps = timing.steps
@@ -97,6 +113,8 @@ def _expected(timing: Timing, excess: Array, at: Array, parts: Array) -> Array:
     # A short last batch and the return from eval mode each make torch.compile compile once more.
     at_an_edge = epoch_start | np.append(epoch_start[1:], epoch_start.any()) | around_validation
     expected = (timing.warm_up | steps.had("window") | steps.had("error") | (steps.had("compile") & at_an_edge))[at]
+    gc_ms = steps["events.gc_ns"][at] / 1e6
+    expected |= (gc_ms >= excess[at] / 2) & (excess[at] < ORDINARY_GC_MS)
     for routine, its_parts in (
         (steps.had("checkpoint"), (OTHER, GAP)),
         (epoch_start, (DATA, GAP)),

@@ -101,13 +101,15 @@ def _likely_cause(row: Any, spans: list[tuple[float, str]]) -> tuple[str, str, s
     if explaining := [(ms, name) for ms, name in spans if ms >= row["excess_ms"] / 2]:
         ms, name = min(explaining)  # the innermost
         return "span", f"The span {name!r} took {format_ms(ms)} longer than usual.", trace
+    if row["spread"]:
+        return "spread", "Other phases grew too, as with a much larger batch or a busy machine.", trace
     if row["part"] == DATA:
         return "data", "The batch came late.", "Look for a slow sample, a storage hiccup or a starved loader worker."
     if row["part"] == GAP:
         sentence = "The likely cause is the fetch of the batch, logging or saving."
         return "unmarked", sentence, "Put tp.span around what the loop does between steps, to see which."
     if row["part"] == OTHER:
-        return "unmarked", "The likely cause is logging, saving or other unmarked code in the loop.", trace
+        return "unmarked", "The likely cause is the loop's own code, such as logging or saving.", trace
     return "unknown", "No collection, compilation or allocator retry explains it.", trace
 
 

@@ -49,9 +49,9 @@ def time_steps(steps: Steps) -> Timing:
         host[part] = steps[f"host_ns.{phase}"] / 1e6
     duration = steps["duration_ns"] / 1e6
     host[OTHER] = np.maximum(duration - host.sum(axis=0), 0)
-    host[GAP] = steps["gap_ns"] / 1e6
-
     carries_on = steps["age"] > 0
+    host[GAP] = steps["gap_ns"] / 1e6 * carries_on  # what comes before the first step is set-up
+
     since_last_end = np.diff(steps["start_us"], prepend=0) / 1e3 - np.roll(duration, 1)
     away = np.maximum(since_last_end - host[GAP], 0) * carries_on
     after_other_stage = carries_on & (np.diff(steps["line"], prepend=0) > 1)
@@ -100,7 +100,7 @@ def _stream_time(steps: Steps, host: Array, timed: Array, away: Array) -> Array:
     work[~timed] = np.median(work[timed])
     gained = np.roll(work - host[:GAP].sum(axis=0), 1) - host[GAP] - away
     firsts = np.flatnonzero(steps["age"] == 0)
-    gained[firsts] = -host[GAP, firsts]
+    gained[firsts] = 0
     deepest = (np.minimum.accumulate(np.minimum(attempt.cumsum(), 0)) for attempt in np.split(gained, firsts[1:]))
     idle = np.concatenate([np.abs(np.diff(depth, prepend=0)) for depth in deepest])
     elapsed[GAP] = np.minimum(host[GAP], idle)
