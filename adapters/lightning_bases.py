@@ -1,4 +1,4 @@
-"""Lightning comes as two packages with distinct classes. Ours derive from those of each that the script has imported."""
+"""Lightning comes as two packages with distinct classes. Ours derive from each one that the script has imported."""
 
 import importlib
 import sys

@@ -25,7 +25,7 @@ def instrument(model: torch.nn.Module, *optimizers: Any, optimizer: Any = None, 
 
 
 def annotate(target: Any, *methods: str, domain: str | None = None) -> Handle:
-    """Put a range named `Class.method` around these methods of a class, or of one object."""
+    """Put a range named `Class.method` around these methods of a class or one object, or functions of a module."""
     if not methods:
         raise OptionError('annotate needs the names of methods, as in annotate(dataset, "__getitem__").')
     return Handle() if disabled_from_outside() else annotate_methods(target, methods, domain)

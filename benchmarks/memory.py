@@ -3,6 +3,7 @@
 import itertools
 import os
 import statistics
+import subprocess
 import sys
 from contextlib import contextmanager, nullcontext, suppress
 
@@ -84,21 +85,22 @@ def train(entries):
         step()
 
 
+def time_first_oom(way, entries):
+    with tp.watch_oom("oom") if way == "ours" else pytorch_history():
+        train(int(entries))
+        seconds = seconds_of(run_out_of_memory)
+        print(seconds + (0 if way == "ours" else seconds_of(torch.cuda.memory._dump_snapshot, "theirs.pickle")))
+
+
 def oom_to_disk(entries):
-    folders = (f"oom{number}" for number in itertools.count())
+    """A job runs out of memory once, so each sample is a new process, with nothing imported or cached for it."""
 
-    def ours():
-        with tp.watch_oom(next(folders)):
-            train(entries)
-            return seconds_of(run_out_of_memory)
-
-    def theirs():
-        with pytorch_history():
-            train(entries)
-            return seconds_of(lambda: (run_out_of_memory(), torch.cuda.memory._dump_snapshot("theirs.pickle")))
+    def sample(way):
+        return float(subprocess.check_output([sys.executable, __file__, way, str(entries)]))
 
     name = f"OOM to snapshot and diagnosis on disk, {entries:,} entries"
-    side_by_side(name, ours, "`_dump_snapshot`, default history", theirs, rounds=5, times=4)
+    peer = "`_dump_snapshot`, default history"
+    side_by_side(name, lambda: sample("ours"), peer, lambda: sample("theirs"), rounds=5, times=4)
 
 
 def report_on_snapshot(entries, stacks, times):
@@ -120,8 +122,11 @@ def report_on_snapshot(entries, stacks, times):
 
 step()
 ENTRIES_PER_STEP = entries_per_step()
-launch_bound_step()
-oom_to_disk(38_000)
-report_on_snapshot(23_000, "all", times=3)
-report_on_snapshot(100_000, "python", times=1)
-report_on_snapshot(1_000_000, "python", times=1)
+if sys.argv[1:]:
+    time_first_oom(*sys.argv[1:])
+else:
+    launch_bound_step()
+    oom_to_disk(38_000)
+    report_on_snapshot(20_000, "all", times=3)
+    report_on_snapshot(100_000, "python", times=1)
+    report_on_snapshot(1_000_000, "python", times=1)

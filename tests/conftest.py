@@ -32,3 +32,22 @@ def pytest_runtest_setup(item):
             pytest.skip("the simulator needs a CUDA 13 build of torch")
         if not shutil.which("g++"):
             lacking("g++ to build the simulator")
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_running():
+    yield
+    from torchprobe.log import forget_warnings
+    from torchprobe.state import now
+
+    left = list(now.probes)
+    for probe in reversed(left):
+        probe.close(quietly=True)
+    forget_warnings()
+    assert not left and not now.windows
+
+
+@pytest.fixture
+def warnings(caplog):
+    """What torchprobe has warned of so far."""
+    return lambda: [record.getMessage() for record in caplog.records if record.name == "torchprobe"]

@@ -2,13 +2,15 @@
 
 import json
 import os
+import re
 import shutil
 import sqlite3
 import subprocess
 import sys
 import textwrap
+import time
 from collections import namedtuple
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -95,3 +97,31 @@ def nvtx_ranges(capture):
         where e.eventType in (34, 59, 60) order by e.start"""
     with closing(sqlite3.connect(export(capture))) as database:
         return [Range(*row) for row in database.execute(query)]
+
+
+@contextmanager
+def running(*args, cuda=False, env=None):
+    """Python in the background, in a session of its own, with its stderr in `stderr.txt`."""
+    with open("stderr.txt", "w") as stderr:
+        process = subprocess.Popen(
+            command(*args, cuda=cuda), env=environment(env), stderr=stderr, start_new_session=True
+        )
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()
+
+
+def wait_until(condition, seconds=200):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return result
+
+
+def warnings_in(stderr):
+    """torchprobe's lines on stderr, other than its summary and its announcements of files."""
+    ours = [line.partition("torchprobe: ")[2] for line in stderr.splitlines() if "torchprobe: " in line]
+    return [line for line in ours if not re.search(r"^[\d,]+ \w+ steps?\b|ready[.,]", line)]

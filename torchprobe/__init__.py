@@ -43,6 +43,9 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'torchprobe' has no attribute {name!r}")
+        if name != "relaunch_under_nsys":
+            # First, because `torchprobe run` attaches as torch loads and must find none of our modules half loaded.
+            import_module("torch")
         globals()[name] = export = getattr(import_module(f"torchprobe.{_HOMES[name]}"), name)
         return export
 

@@ -107,7 +107,7 @@ def _mlflow_module(mlflow: Any) -> Destination:
             raise RuntimeError("MLflow has no active run")
         return known[0]
 
-    known = [active.info.run_id] if (active := mlflow.active_run()) else []
+    known: list[str] = [active.info.run_id] if (active := mlflow.active_run()) else []
     return Destination(
         "mlflow",
         lambda metrics, step: mlflow.log_metrics(metrics, step=step, run_id=run_id()),

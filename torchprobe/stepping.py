@@ -56,7 +56,7 @@ class SteppedLoader(Generic[Batch]):
             length = len(self)
         except (TypeError, NotImplementedError):
             length = -1
-        stage, accumulate, data = self._stage, self._accumulate, span("data")
+        accumulate, data = self._accumulate, span("data")
         batches, step, taken = None, None, 0
         try:
             while True:

@@ -1,6 +1,5 @@
 """The private parts of torch that the core relies on. Those of the allocator are in `torchprobe.memory`."""
 
-import functools
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -31,13 +30,18 @@ def transparent_wrapper(function: Function) -> Function:
     return _skip_frames(function, callees_too=False)
 
 
+def keep_optimizer_hooks_eager() -> None:
+    """Dynamo breaks the graph at every `optimizer.step`, and would then trace the frame that only calls the hooks."""
+    transparent_wrapper(torch.optim.Optimizer.profile_hook_step(print))
+
+
 def frames_compiled() -> int:
     return getattr(sys.modules.get("torch._dynamo.utils"), "curr_frame", 0)
 
 
 def profiler_is_running() -> bool:
     """Whether `torch.profiler` or `emit_nvtx` is on. A thread can have only one of them."""
-    return torch.autograd._profiler_enabled()
+    return torch._C._autograd._profiler_enabled()
 
 
 def loader_position(iterator: Any) -> tuple[object, int]:
@@ -71,4 +75,7 @@ LOADER_NEXT = "utils.data.dataloader._BaseDataLoaderIter.__next__"
 def locate(path: str) -> tuple[Any, str]:
     """The owner and name of one of the above. The owner is None if this torch lacks it."""
     *owners, name = path.split(".")
-    return functools.reduce(lambda owner, part: getattr(owner, part, None), owners, torch), name
+    owner: Any = torch
+    for part in owners:
+        owner = getattr(owner, part, None)
+    return owner, name

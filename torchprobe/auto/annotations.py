@@ -8,6 +8,7 @@ import pickle
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from types import ModuleType
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -66,7 +67,7 @@ def _with_range(owner: type, method: str, domain: str | None) -> Wrap:
 
 def annotate_methods(target: Any, methods: tuple[str, ...], domain: str | None = None) -> Handle:
     """Patches the class even for one object: special methods are looked up there, and copies stay as they were."""
-    owner = target if isinstance(target, type) else type(target)
+    owner: Any = target if isinstance(target, type | ModuleType) else type(target)
     for method in methods:
         if not callable(getattr(owner, method, None)):
             raise OptionError(f"{owner.__name__} has no method {method!r} to annotate.")

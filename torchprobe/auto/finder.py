@@ -28,7 +28,8 @@ class _Guess:
 
     def __init__(self, timeline: Timeline, step: OpenStep) -> None:
         self.timeline, self.step = timeline, step
-        self.datasets: set[int] = set()
+        self.datasets: dict[int, int] = {}
+        """By the id of the iterator that fetched from each."""
         self.updated: set[int] = set()
         self.ran_forward = self.ran_backward = self.backward_since_update = False
 
@@ -69,7 +70,7 @@ class StepFinder:
         self._validation: _Guess | None = None
         self._trained_models: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self._training_datasets: set[int] = set()
-        self._evaluating_dataset: int | None = None
+        self._evaluating_iterator: int | None = None
         self._optimizers: set[int] | None = None
         self._forward, self._backward = _Busy(self, "forward"), _Busy(self, "backward")
         self._lone_evaluation = _Busy(self, "forward", lambda _: self._end_validation())
@@ -123,18 +124,18 @@ class StepFinder:
         if not self._is_ours():
             return None
         dataset, position = loader_position(iterator)
-        key, train = id(dataset), self._train
+        key, train = id(iterator), self._train
         self._end_validation()
         if position == 0:
-            self._evaluating_dataset = None
+            self._evaluating_iterator = None
         if train and key in train.datasets and train.ran_forward and not (train.ran_backward or train.updated):
-            self._evaluating_dataset = key  # its last batch was only evaluated, though nothing said it would be
-        if train and ((train.updated and self._ends_steps) or key == self._evaluating_dataset):
+            self._evaluating_iterator = key  # its last batch was only evaluated, though nothing said it would be
+        if train and ((train.updated and self._ends_steps) or key == self._evaluating_iterator):
             self.end_step()
         if position == loader_length(iterator):
             return None
-        evaluating = key == self._evaluating_dataset or not torch.is_grad_enabled()
-        if evaluating or (key not in self._training_datasets and self._models_are_in_eval_mode()):
+        evaluating = key == self._evaluating_iterator or not torch.is_grad_enabled()
+        if evaluating or (id(dataset) not in self._training_datasets and self._models_are_in_eval_mode()):
             if self._train and not (self._train.ran_backward or self._train.updated):
                 self.end_step()
             guess = self._validation = self._begin(VALIDATION)
@@ -142,7 +143,7 @@ class StepFinder:
             guess = self.begin_step()
         if not guess:
             return None
-        guess.datasets.add(key)
+        guess.datasets[key] = id(dataset)
         if position == 0:
             guess.timeline.note("epoch_start")
         return self._data
@@ -163,7 +164,7 @@ class StepFinder:
         if not learning and not module.training and module in self._trained_models and self._models_are_in_eval_mode():
             if train and train.datasets and not (train.ran_backward or train.updated):
                 # The fetch that opened this step was for evaluation after all.
-                self._evaluating_dataset = next(iter(train.datasets))
+                self._evaluating_iterator = next(iter(train.datasets))
                 self.end_step()
             self._validation = self._begin(VALIDATION)
             if self._validation:
@@ -183,11 +184,11 @@ class StepFinder:
         if not self._is_ours():
             return None
         if self._validation:  # training with the model in eval mode, or with gradients switched on late
-            self._training_datasets |= self._validation.datasets
-            self._validation.ran_forward, self._evaluating_dataset = False, None
+            self._training_datasets.update(self._validation.datasets.values())
+            self._validation.ran_forward, self._evaluating_iterator = False, None
         if train := self.begin_step():
             train.ran_backward = train.backward_since_update = True
-            self._training_datasets |= train.datasets
+            self._training_datasets.update(train.datasets.values())
         return self._backward
 
     def _on_save(self, _: object) -> Span | None:
@@ -203,12 +204,14 @@ class StepFinder:
             return
         train.timeline.switch_phase(train.step, None)
         key = id(optimizer.param_groups)  # a wrapper shares them with the optimizer inside it
-        if key in train.updated and train.backward_since_update and self._ends_steps:
+        repeated = key in train.updated and train.backward_since_update and self._ends_steps
+        if repeated:
             self._optimizers = train.updated  # the others are idle, or step less often
         train.updated.add(key)
         train.backward_since_update = False
         if not train.datasets and self._ends_steps and self._is_complete(train):
             self.end_step()
+            train.timeline.next_numbers[TRAIN] += repeated  # that step held two updates
             self.begin_step()
 
     def _is_complete(self, train: _Guess) -> bool:

@@ -6,6 +6,7 @@ break TorchScript, switch off fused kernels and miss a KeyboardInterrupt.
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from torchprobe.patches import Handle, Wrap
-from torchprobe.torch_private import never_compiled, transparent_wrapper
+from torchprobe.torch_private import keep_optimizer_hooks_eager, never_compiled, transparent_wrapper
 
 Chooser = Callable[[Any], AbstractContextManager[Any] | None]
 
@@ -35,6 +36,24 @@ def inside(choose: Chooser) -> Wrap:
     return wrap
 
 
+def hook_calls(handle: Handle, owner: type, wrap: Wrap) -> None:
+    """Patch `__call__` in one class of modules, without hiding a later patch of the class that it inherits from."""
+    handle.patch(owner, "__call__", _late_bound(owner, wrap))
+
+
+@cache
+def _late_bound(owner: type, wrap: Wrap) -> Wrap:
+    base: Any = next(kind for kind in owner.__mro__ if "__call__" in vars(kind))
+    if base is owner:
+        return wrap
+
+    @transparent_wrapper
+    def inherited(*args: Any, **kwargs: Any) -> Any:
+        return base.__call__(*args, **kwargs)
+
+    return lambda _: wrap(inherited)
+
+
 def hook_updates(handle: Handle, before: Callable[[Any], None], after: Callable[[Any], None]) -> None:
     """Call `before` and `after` with each optimizer that steps. They may nest, and an exception skips `after`."""
 
@@ -46,6 +65,7 @@ def hook_updates(handle: Handle, before: Callable[[Any], None], after: Callable[
 
         return hook
 
+    keep_optimizer_hooks_eager()
     before_hook, after_hook = as_hook(before), as_hook(after)
     handle.on_remove(register_optimizer_step_pre_hook(before_hook).remove)
     handle.on_remove(register_optimizer_step_post_hook(after_hook).remove)

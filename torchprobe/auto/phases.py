@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torchprobe.auto.hooks import hook_updates, inside
+from torchprobe.auto.hooks import hook_calls, hook_updates, inside
 from torchprobe.patches import Handle
 from torchprobe.spans import Span, span
 from torchprobe.state import now
@@ -46,7 +46,7 @@ def mark_phases(model: torch.nn.Module, optimizers: Iterable[Any], layers: bool)
     handle = _models[id(model)] = Handle()
     handle.on_remove(_models.pop, id(model))
     handle.on_remove(weakref.finalize(model, handle.remove).detach)
-    handle.patch(type(model), "__call__", _FORWARD)
+    hook_calls(handle, type(model), _FORWARD)
     handle.patch(torch.autograd, "backward", _BACKWARD)
     _mark_updates(handle, weakref.WeakSet(optimizers))
     if layers:

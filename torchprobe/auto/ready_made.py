@@ -8,7 +8,7 @@ import torch
 from wrapt import register_post_import_hook
 
 from torchprobe.auto.annotations import annotate_methods, repeat_in_workers
-from torchprobe.auto.hooks import inside
+from torchprobe.auto.hooks import hook_calls, inside
 from torchprobe.log import harmless
 from torchprobe.patches import Handle
 from torchprobe.spans import span
@@ -62,7 +62,7 @@ def add_ready_made_ranges() -> Handle:
     def annotate_geometric(geometric: ModuleType) -> None:
         if active:
             with harmless("annotating PyTorch Geometric"):
-                handle.patch(geometric.nn.MessagePassing, "__call__", inside(annotate_layer_class))
+                hook_calls(handle, geometric.nn.MessagePassing, inside(annotate_layer_class))
                 handle.on_remove(annotate_methods(geometric.sampler.NeighborSampler, _SAMPLING).remove)
 
     register_post_import_hook(annotate_geometric, "torch_geometric")

@@ -35,7 +35,7 @@ class DeviceTimer(Listener):
 
     def on_step_end(self, step: Step) -> None:
         if step in self._totals:
-            self._mark(step.parent, step.parent and step.parent.phase, step)
+            self._mark(step.parent, step.parent.phase if step.parent else None, step)
         if self._marks:
             self._read_finished_events()
 

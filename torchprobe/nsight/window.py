@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from types import TracebackType
 from typing import Any, overload
@@ -15,7 +15,7 @@ from torchprobe import ranks
 from torchprobe.blocks import Block, Function
 from torchprobe.files import RUNS_FOLDER
 from torchprobe.log import harmless
-from torchprobe.nsight.session import TRIGGER_DOMAIN, TRIGGER_RANGE, current_session
+from torchprobe.nsight.session import TRIGGER_DOMAIN, TRIGGER_RANGE, Session, current_session
 from torchprobe.ranges import start_range
 from torchprobe.run import Run
 from torchprobe.state import now
@@ -24,6 +24,11 @@ from torchprobe.torch_private import never_compiled
 
 def _running() -> Run | None:
     return now.probes[-1].run if now.probes else None
+
+
+def _ledger(session: Session | None) -> AbstractContextManager[list[Any]]:
+    """Held while the trigger moves, so that no other rank's moves meanwhile."""
+    return session.ledger() if session else nullcontext([])
 
 
 class _Window:
@@ -49,7 +54,7 @@ class _Window:
             self._start_cuda_profiler()
         with harmless("opening an Nsight window"):
             session, run = current_session(), _running()
-            with session.ledger() if session else nullcontext([]) as entries:
+            with _ledger(session) as entries:
                 if session:
                     rank = run.rank if run else ranks.current_rank()[0]
                     folder = (
@@ -87,7 +92,7 @@ class _Window:
                 self._at_rest(self._device, torch.cuda.profiler.stop)
         with harmless("closing an Nsight window"):
             session, run = current_session() if self._in_ledger else None, _running()
-            with session.ledger() if session else nullcontext([]) as entries:
+            with _ledger(session) as entries:
                 if self._end_trigger:
                     self._end_trigger()
                 report = session.leave(entries) if session else None

@@ -1,0 +1,216 @@
+"""Real gloo processes on loopback, started in each of the usual ways."""
+
+import socket
+from pathlib import Path
+
+import pytest
+from loops import LIGHTNING_TASK, MODEL, PHASES, captured_steps, captures, during
+from support import export, nvtx_ranges, python, report, rows, running, script, torchprobe, wait_until
+
+from torchprobe import ranks
+
+TORCHRUN = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
+ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
+
+DDP = """
+import torch.distributed as dist
+def wrap(model): return nn.parallel.DistributedDataParallel(model)
+def train(steps=lambda loader: loader, batches=14):
+    model = wrap(make_model())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step, (batch,) in enumerate(steps(make_loader(batches))):
+        model(batch).sum().backward()
+        during(step)
+        optimizer.step()
+        optimizer.zero_grad()
+    dist.barrier()
+"""
+UNDER_TORCHRUN = "dist.init_process_group('gloo'); train(); dist.destroy_process_group()"
+
+
+@pytest.fixture
+def env():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return {**ON_CPU, "MASTER_PORT": free.getsockname()[1]}
+
+
+def torchrun(env, *args, options=()):
+    return (*TORCHRUN, f"--master-port={env['MASTER_PORT']}", *options, "-m", "torchprobe", "run", *args)
+
+
+def numbers(run, rank):
+    return [row["step"] for row in rows(run, rank=rank)]
+
+
+def only_run():
+    [run] = Path("torchprobe-runs").iterdir()
+    return run
+
+
+@pytest.mark.nsys
+def test_torchrun_captures_only_the_chosen_rank_and_no_canary(env):
+    path = script(
+        MODEL,
+        DDP,
+        UNDER_TORCHRUN,
+        "print('attached', os.environ['RANK'], 'ToolsInjection' in open('/proc/self/maps').read())",
+    )
+    done = python(*torchrun(env, "--capture", "10:12", "--ranks", "1", path), env={**env, "anything": "canary-value"})
+    run = only_run()
+    [capture] = captures(run)
+    assert capture == run / "rank1/rank1-train-10-11.nsys-rep"
+    assert captured_steps(capture) == [(10, PHASES), (11, PHASES)]
+    assert "attached 0 False" in done.stdout and "attached 1 True" in done.stdout
+    assert export(capture) and not any(b"canary" in file.read_bytes() for file in run.rglob("*.*"))
+    assert numbers(run, 0) == numbers(run, 1) == list(range(14)) and done.stderr.count("torchprobe report") == 1
+
+
+def test_fsdp_unedited(env):
+    sharded = """
+        from torch.distributed.fsdp import fully_shard
+        def wrap(model):
+            fully_shard(model[0])
+            return fully_shard(model)
+    """
+    python(
+        *torchrun(env, "--output=run", script(MODEL.replace("inplace=True", ""), DDP, sharded, UNDER_TORCHRUN)), env=env
+    )
+    assert numbers("run", 1) == list(range(14)) and all(set(row["host_ns"]) == PHASES for row in rows("run"))
+
+
+def test_an_elastic_restart_adds_an_attempt(env):
+    fails_once = during("if step == 5 and os.environ['TORCHELASTIC_RESTART_COUNT'] == '0': sys.exit(1)")
+    alone = "def wrap(model): return model\ndist.barrier = lambda: None\ntrain()"
+    python(*torchrun(env, script(MODEL, DDP, fails_once, alone), options=["--max-restarts=1"]), env=env)
+    summary = report(only_run())
+    assert (summary["attempts"], summary["ranks"], summary["stages"]["train"]["steps"]) == (2, 2, 14)
+
+
+LAUNCHES = {
+    "ddp": (LIGHTNING_TASK, "L.Trainer(strategy='ddp', devices=2, max_epochs=1, **QUIET).fit(Task(), make_loader(16))"),
+    "ddp_spawn": (
+        LIGHTNING_TASK,
+        """
+        if __name__ == "__main__":
+            L.Trainer(strategy="ddp_spawn", devices=2, max_epochs=1, **QUIET).fit(Task(), make_loader(16))
+        """,
+    ),
+    "fabric": (
+        """
+        from lightning.fabric import Fabric
+        fabric = Fabric(strategy="ddp", devices=2)
+        fabric.launch()
+        model = make_model()
+        model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), lr=0.1))
+        for (batch,) in fabric.setup_dataloaders(make_loader(16)):
+            fabric.backward(model(batch).sum())
+            optimizer.step()
+        """,
+    ),
+    "mp.spawn": (
+        DDP,
+        """
+        import torchprobe as tp
+        from torchprobe.adapters.plain import instrument
+        def worker(rank):
+            with tp.Probe() as probe:
+                dist.init_process_group("gloo", rank=rank, world_size=2)
+                train(probe.steps, 8)
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(worker, nprocs=2)
+        """,
+    ),
+}
+
+
+@pytest.mark.nsys
+@pytest.mark.parametrize("chosen", ["all", "1"])
+@pytest.mark.parametrize("launch", LAUNCHES)
+def test_each_chosen_rank_has_its_steps_in_a_report_once(env, launch, chosen):
+    if launch != "mp.spawn":
+        pytest.importorskip("lightning")
+    done = torchprobe("run", "--capture=3:5", f"--ranks={chosen}", script(MODEL, *LAUNCHES[launch]), env=env)
+    run = only_run()
+    steps = [
+        (found.pid, found.payload)
+        for capture in captures(run)
+        for found in nvtx_ranges(capture)
+        if found.name == "step"
+    ]
+    pids = {pid for pid, _ in steps}
+    assert len(pids) == (2 if chosen == "all" else 1) and sorted(steps) == [
+        (pid, n) for pid in sorted(pids) for n in (3, 4)
+    ]
+    assert chosen == "all" or captures(run) == [run / "rank1/rank1-train-3-4.nsys-rep"]
+    assert numbers(run, 0) == numbers(run, 1) == list(range(8))
+    assert done.stderr.count("torchprobe report") == 1 and "no steps" not in done.stderr
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_fork"])
+def test_ranks_with_their_own_callback_agree_on_the_run(env, strategy):
+    pytest.importorskip("lightning")
+    source = f"""
+        from torchprobe.adapters.lightning import ProbeCallback
+        if __name__ == "__main__":
+            L.Trainer(strategy={strategy!r}, devices=2, max_epochs=1, callbacks=[ProbeCallback()], **QUIET).fit(Task(), make_loader(8))
+    """
+    python(script(MODEL, LIGHTNING_TASK, source), env=env)
+    assert numbers(only_run(), 0) == numbers(only_run(), 1) == list(range(4))
+
+
+@pytest.mark.nsys
+def test_a_trigger_opens_the_same_window_on_every_rank(env):
+    until_told = during("""
+        time.sleep(0.05)
+        stop = torch.tensor(int(os.path.exists("stop")))
+        dist.all_reduce(stop)
+        if stop: sys.exit()
+    """)
+    path = script(MODEL, DDP, until_told, "dist.init_process_group('gloo'); train(batches=10_000)")
+    with running(*torchrun(env, "--capture=triggered", "--output=run", path), env=env) as job:
+        wait_until(lambda: len(rows("run")) > 20)
+        first = int(torchprobe("trigger", "run", "--steps=2").stdout.split(".")[0].split()[-1])
+        wait_until(lambda: len(captures()) == 2)
+        Path("stop").touch()
+        job.wait()
+    assert [captured_steps(capture) for capture in captures()] == [[(first, PHASES), (first + 1, PHASES)]] * 2
+
+
+@pytest.mark.parametrize(
+    ("variables", "rank", "name"),
+    [
+        ({"SLURM_PROCID": "3", "SLURM_NTASKS": "8", "SLURM_JOB_ID": "77", "SLURM_STEP_ID": "0"}, (3, 8), "slurm-77.0"),
+        (
+            {"SLURM_PROCID": "1", "SLURM_NTASKS": "2", "SLURM_JOB_ID": "77", "RANK": "9", "WORLD_SIZE": "16"},
+            (9, 16),
+            "slurm-77",
+        ),
+        (
+            {
+                "OMPI_COMM_WORLD_RANK": "5",
+                "OMPI_COMM_WORLD_SIZE": "8",
+                "OMPI_COMM_WORLD_LOCAL_SIZE": "4",
+                "PMIX_NAMESPACE": "a/b",
+            },
+            (5, 8),
+            "job-a_b",
+        ),
+        ({"RANK": "5", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4", "TORCHELASTIC_RUN_ID": "mine"}, (5, 8), "job-mine"),
+    ],
+)
+def test_schedulers_give_the_rank_and_the_name(monkeypatch, variables, rank, name):
+    for variable, value in variables.items():
+        monkeypatch.setenv(variable, value)
+    assert (ranks.current_rank(), ranks.default_run_name()) == (rank, name)
+
+
+def test_many_nodes_with_no_job_id_are_told_to_set_output(monkeypatch, warnings):
+    for variable, value in {
+        "RANK": "5",
+        "WORLD_SIZE": "8",
+        "LOCAL_WORLD_SIZE": "4",
+        "TORCHELASTIC_RUN_ID": "none",
+    }.items():
+        monkeypatch.setenv(variable, value)
+    ranks.default_run_name()
+    assert "Set `output`" in warnings()[0]

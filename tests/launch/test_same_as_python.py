@@ -1,0 +1,166 @@
+"""A script cannot tell `torchprobe run` from `python`, with or without nsys in between."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+from loops import MODEL, UNEDITED, captured_numbers, during
+from support import python, running, script, torchprobe, wait_until, warnings_in
+
+WAYS = pytest.mark.parametrize(
+    "flags", [[], pytest.param(["--capture=1"], marks=pytest.mark.nsys)], ids=["bare", "nsys"]
+)
+
+SELF_PORTRAIT = """
+import json, os, pickle, sys, __main__
+class Mine: pass
+print(json.dumps({
+    "argv": sys.argv, "path": sys.path, "name": __name__, "file": __file__, "package": __package__,
+    "spec": __spec__ and __spec__.name, "cwd": os.getcwd(), "stdin": sys.stdin.read(), "torch": "torch" in sys.modules,
+    "environment": {name: value for name, value in os.environ.items() if name != "TORCHPROBE_NSYS_SESSION"},
+    "pickles": type(pickle.loads(pickle.dumps(Mine()))) is __main__.Mine,
+}))
+"""
+
+
+@WAYS
+@pytest.mark.parametrize("target", [["my jobs/train.py"], ["-m", "jobs.train"], ["-m", "jobs"], ["jobs"]])
+def test_the_script_sees_what_python_would_show_it(flags, target):
+    for name in ("my jobs/train.py", "jobs/train.py", "jobs/__main__.py"):
+        script(SELF_PORTRAIT, name=name)
+    arguments = [*target, "--capture", "a b", "-m", "--", "%p", "--help", ""]
+    settings = {"input": "typed\n", "env": {"PYTHONPATH": "src", "ODD": "a=b\nü"}}
+    assert json.loads(torchprobe("run", *flags, *arguments, **settings).stdout) == json.loads(
+        python(*arguments, **settings).stdout
+    )
+
+
+@WAYS
+@pytest.mark.parametrize(
+    "ending",
+    ["sys.exit(7)", "sys.exit('words')", "os._exit(3)", "raise KeyboardInterrupt", "os.abort()", "1 / 0", "def"],
+)
+def test_the_script_ends_as_under_python(flags, ending):
+    path = script("import os, sys", ending)
+    ours, theirs = torchprobe("run", *flags, path, code=None), python(path, code=None)
+    assert (ours.returncode, ours.stdout, ours.stderr) == (theirs.returncode, theirs.stdout, theirs.stderr)
+
+
+def test_a_traceback_through_a_model_has_none_of_our_frames():
+    path = script(MODEL, "make_model()(torch.ones(3, 3))")
+    assert torchprobe("run", path, code=1).stderr == python(path, code=1).stderr
+
+
+@pytest.mark.nsys
+@pytest.mark.parametrize(("ending", "code"), [("raise KeyError", 1), ("sys.exit(0)", 0), ("os._exit(5)", 5)])
+def test_an_early_end_inside_a_window_leaves_the_report(ending, code):
+    path = script(MODEL, during(f"if step == 4: {ending}"), UNEDITED)
+    done = torchprobe("run", "--capture=2:8", "--output=run", path, code=code)
+    [(name, numbers)] = captured_numbers().items()
+    assert name == "rank0-train-2-4.nsys-rep" and numbers[:2] == [2, 3] and done.stderr.count("report ready") == 1
+
+
+HANGS_IN_A_WINDOW = during("""
+    if step == 4:
+        open("pid", "w").write(f"{os.getpid()}")
+        os.rename("pid", "job.pid")
+        time.sleep(300)
+""")
+
+
+def everything_under(process):
+    return [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.nsys
+@pytest.mark.parametrize(
+    ("number", "to_all"),
+    [(signal.SIGINT, False), (signal.SIGTERM, False), (signal.SIGTERM, True), (signal.SIGKILL, False)],
+    ids=["Ctrl-C", "SIGTERM", "SIGTERM to every process", "SIGKILL"],
+)
+def test_a_signal_inside_a_window_ends_the_job_and_leaves_the_report(number, to_all):
+    path = script(
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)", MODEL, HANGS_IN_A_WINDOW, UNEDITED
+    )
+    with running("-m", "torchprobe", "run", "--capture=2:8", "--output=run", path) as process:
+        wait_until(Path("job.pid").exists)
+        family = everything_under(process)
+        for member in family if to_all else family[:1]:
+            member.send_signal(number)
+        assert process.wait() == -number
+        wait_until(lambda: all(map(has_ended, family)))
+    assert [numbers[:2] for numbers in captured_numbers().values()] == [[2, 3]]
+
+
+@pytest.mark.nsys
+def test_the_scripts_own_handlers_get_each_signal_once():
+    handlers = """
+        import signal
+        def handle(number, frame):
+            os.write(2, b"got %d\\n" % number)
+            if number == signal.SIGTERM: sys.exit(9)
+        for number in (signal.SIGUSR1, signal.SIGHUP, signal.SIGTERM): signal.signal(number, handle)
+    """
+    path = script(MODEL, handlers, HANGS_IN_A_WINDOW, UNEDITED)
+    with running("-m", "torchprobe", "run", "--capture=2:8", "--output=run", path) as process:
+        wait_until(Path("job.pid").exists)
+        for number in (signal.SIGUSR1, signal.SIGHUP, signal.SIGTERM):
+            os.killpg(process.pid, number)
+            wait_until(lambda number=number: f"got {number:d}\n" in Path("stderr.txt").read_text())
+        assert process.wait() == 9
+    assert Path("stderr.txt").read_text().count("got ") == 3 and len(captured_numbers()) == 1
+
+
+@pytest.mark.nsys
+def test_a_child_left_running_does_not_hold_up_the_launcher():
+    source = """
+        import subprocess
+        quiet = dict(stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        print(subprocess.Popen(["sleep", "300"], **quiet).pid)
+    """
+    child = psutil.Process(int(torchprobe("run", "--capture=1", script(source), timeout=100).stdout))
+    assert not has_ended(child)
+    child.kill()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--capture=10:", "train.py"], "10:"),
+        (["--captur=1", "train.py"], "--capture"),
+        (["python", "train.py"], "Leave out `python`"),
+        (["missing.py"], "no script"),
+        ([], "SCRIPT"),
+        (["--capture=1", "train.py"], "conda-forge"),
+    ],
+)
+def test_bad_usage_is_one_line_before_the_script_starts(arguments, words):
+    script("print('started')")
+    done = torchprobe("run", *arguments, env={"PATH": "/nowhere"}, code=2)
+    assert not done.stdout and words in done.stderr and done.stderr.count("\n") == 1
+
+
+@pytest.mark.nsys
+@pytest.mark.parametrize(
+    ("argument", "env", "words"),
+    [
+        ("--no-such-thing", {}, "no-such-thing"),
+        ("-t cuda", {}, "nvtx"),
+        ("-o x", {}, "--output"),
+        ("", {"NVTX_DISABLE": 1}, "Unset"),
+    ],
+)
+def test_what_would_leave_no_report_is_refused(argument, env, words):
+    done = torchprobe("run", "--capture=1", f"--nsys-arg={argument}", script("print('started')"), env=env, code=2)
+    [warning] = warnings_in(done.stderr)
+    assert not done.stdout and words in warning

@@ -1,0 +1,117 @@
+"""Metrics and files reach the real clients, on local stores or offline."""
+
+import gzip
+import json
+import threading
+from pathlib import Path
+
+import fsspec
+import pandas
+import pytest
+from support import python, script
+
+import torchprobe as tp
+from torchprobe.errors import OptionError
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+KEY, TRACE = "torchprobe/train/rss_bytes", "torchprobe/run/rank0/trace-train-1.json"
+
+TRAIN = """
+import torchprobe as tp
+def train(logger, **options):
+    with tp.Probe(**{"output": "run", "stats": "every 2", "trace": "1", "upload": True, **options}, logger=logger) as probe:
+        for _ in probe.steps(range(5)): pass
+"""
+exec(TRAIN, names := {})
+train = names["train"]
+
+
+def test_tensorboard():
+    pytest.importorskip("tensorboard")
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter("board") as writer:
+        train(writer)
+    assert [event.step for event in EventAccumulator("board").Reload().Scalars(KEY)] == [0, 2, 4]
+    assert Path("board", TRACE).read_bytes() == Path("run/rank0/trace-train-1.json").read_bytes()
+
+
+def test_fabrics_csv_logger():
+    logger = pytest.importorskip("lightning.fabric.loggers").CSVLogger("logs", version=0)
+    train(logger)
+    logger.save()
+    assert list(pandas.read_csv(Path(logger.log_dir, "metrics.csv"))["step"]) == [0, 2, 4]
+    assert Path(logger.log_dir, TRACE).exists()
+
+
+@pytest.mark.parametrize("through_lightning", [False, True])
+def test_mlflow(through_lightning):
+    pytest.importorskip("mlflow")
+    source = f"""
+        import mlflow
+        if {through_lightning}:
+            from lightning.pytorch.loggers import MLFlowLogger
+            train(logger := MLFlowLogger(tracking_uri=mlflow.get_tracking_uri()))
+            run_id = logger.run_id
+        else:
+            with mlflow.start_run() as run:
+                train(mlflow)
+            run_id = run.info.run_id
+        client = mlflow.MlflowClient()
+        assert sorted(metric.step for metric in client.get_metric_history(run_id, {KEY!r})) == [0, 2, 4]
+        assert [file.path for file in client.list_artifacts(run_id, "torchprobe/run/rank0")] == [{TRACE!r}]
+    """
+    store = {"MLFLOW_TRACKING_URI": Path("store").absolute().as_uri(), "MLFLOW_ALLOW_FILE_STORE": "true"}
+    python(script(TRAIN, source), env={**store, "MLFLOW_DISABLE_TELEMETRY": "true"})
+
+
+@pytest.mark.parametrize("through_lightning", [False, True])
+def test_wandb_offline_keeps_its_own_step(through_lightning):
+    pytest.importorskip("wandb")
+    source = f"""
+        import wandb
+        from lightning.pytorch.loggers import WandbLogger
+        run = wandb.init()
+        train(WandbLogger(experiment=run) if {through_lightning} else run)
+        print(run.step)
+        run.finish()
+    """
+    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": Path.cwd()}
+    step = int(python(script(TRAIN, source), env=offline).stdout)
+    [folder] = Path("wandb").glob("offline-run-*")
+    assert next(folder.glob("*.wandb")).read_bytes().count(KEY.encode()) >= 3
+    assert (folder / "files" / TRACE).exists() and (through_lightning or step == 0)
+
+
+def test_a_url_gets_metrics_and_a_gzipped_copy():
+    train("memory://store", trace=tp.Trace("1", compress=True))
+    store = fsspec.filesystem("memory")
+    assert gzip.decompress(store.cat(f"/store/{TRACE}.gz")) == Path("run/rank0/trace-train-1.json").read_bytes()
+    assert [json.loads(line)["step"] for line in store.cat("/store/metrics.jsonl").splitlines()] == [0, 2, 4]
+
+
+class Client:
+    run_id = "id"
+
+    def __init__(self):
+        self.experiment, self.files, self.metrics = self, [], []
+
+    def log_hyperparams(self): ...
+
+    def log_metrics(self, metrics, step):
+        self.metrics.append(step)
+
+    def log_artifact(self, run_id, path, folder):
+        self.files.append((Path(path).name, threading.current_thread() is threading.main_thread()))
+
+
+@pytest.mark.parametrize("upload", [False, True])
+def test_a_file_goes_once_off_the_training_thread_and_only_if_asked(upload):
+    train(client := Client(), upload=upload)
+    assert client.files == [("trace-train-1.json", False)] * upload and client.metrics == [0, 2, 4]
+
+
+def test_what_is_no_logger_is_refused_at_construction():
+    with pytest.raises(OptionError, match="SummaryWriter"):
+        tp.Probe(logger=object())
