@@ -7,6 +7,7 @@ import dataclasses
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cache
 from multiprocessing import util as multiprocessing_util
 from pathlib import Path
@@ -167,16 +168,21 @@ def _sum_up(run: Run, explain_gaps: bool) -> None:
         say(closing_summary(run.directory))
 
 
-def close_all(error: BaseException | None = None) -> None:
+def _close_at_exit() -> None:
+    fatal = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     for probe in now.probes[::-1]:
-        probe.close(error or getattr(sys, "last_value", None))
+        probe.close(fatal)
+    if type(fatal) is KeyboardInterrupt:
+        # Python ends by SIGINT only if the last source that it evaluated did, and our imports have evaluated more.
+        with suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
 
 
 @cache
 def _prepare_for_exit(pid: int) -> None:
-    atexit.register(close_all)
+    atexit.register(_close_at_exit)
     # A forked multiprocessing worker leaves without running atexit.
-    multiprocessing_util.Finalize(None, close_all, exitpriority=100)
+    multiprocessing_util.Finalize(None, _close_at_exit, exitpriority=100)
     os.register_at_fork(after_in_child=_forget_the_parent)
 
 

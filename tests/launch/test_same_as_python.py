@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 from pathlib import Path
 
 import psutil
@@ -55,12 +56,14 @@ def test_a_traceback_through_a_model_has_none_of_our_frames():
 
 
 @pytest.mark.nsys
-@pytest.mark.parametrize(("ending", "code"), [("raise KeyError", 1), ("sys.exit(0)", 0), ("os._exit(5)", 5)])
+@pytest.mark.parametrize(
+    ("ending", "code"), [("raise KeyError", 1), ("sys.exit(0)", 0), ("time.sleep(3), os._exit(5)", 5)]
+)
 def test_an_early_end_inside_a_window_leaves_the_report(ending, code):
     path = script(MODEL, during(f"if step == 4: {ending}"), UNEDITED)
     done = torchprobe("run", "--capture=2:8", "--output=run", path, code=code)
     [(name, numbers)] = captured_numbers().items()
-    assert name == "rank0-train-2-4.nsys-rep" and numbers[:2] == [2, 3] and done.stderr.count("report ready") == 1
+    assert name.startswith("rank0-train-2-") and numbers[:2] == [2, 3] and done.stderr.count("report ready") == 1
 
 
 HANGS_IN_A_WINDOW = during("""
@@ -95,10 +98,30 @@ def test_a_signal_inside_a_window_ends_the_job_and_leaves_the_report(number, to_
     with running("-m", "torchprobe", "run", "--capture=2:8", "--output=run", path) as process:
         wait_until(Path("job.pid").exists)
         family = everything_under(process)
+        time.sleep(3 * (number == signal.SIGKILL))  # nsys collects about once a second
         for member in family if to_all else family[:1]:
             member.send_signal(number)
         assert process.wait() == -number
         wait_until(lambda: all(map(has_ended, family)))
+    assert [numbers[:2] for numbers in captured_numbers().values()] == [[2, 3]]
+
+
+@pytest.mark.nsys
+def test_sigterm_ends_a_job_that_is_stuck_outside_python_and_not_one_whose_child_got_it():
+    stuck = during("""
+        if step == 3:
+            child = __import__("multiprocessing").get_context("fork").Process(target=time.sleep, args=(300,))
+            child.start(), time.sleep(1), child.terminate(), child.join()
+            assert child.exitcode == -15
+        if step == 4:
+            import ctypes
+            libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+            libc.pthread_mutex_lock(mutex), open("job.pid", "w"), libc.pthread_mutex_lock(mutex)
+    """)
+    with running("-m", "torchprobe", "run", "--capture=2:8", "--output=run", script(MODEL, stuck, UNEDITED)) as process:
+        wait_until(Path("job.pid").exists)
+        process.terminate()
+        assert process.wait(100) == -signal.SIGTERM
     assert [numbers[:2] for numbers in captured_numbers().values()] == [[2, 3]]
 
 

@@ -16,6 +16,7 @@ import lz4.block
 _TRAILER = struct.Struct("<Q8s")
 _MAIN_SECTION, _OFFSETS_SECTION = b"Raw Sampling Data", b"Sampling Data Offsets"
 _MAIN_MAGIC = b"QDTEXT00"
+_STRINGS = 2
 _PROCESS_EVENT, _PROCESS_TAG, _ARGUMENT = 113, b"\x8a\x07", 9
 _MAX_CHUNK = 1 << 30
 
@@ -90,8 +91,8 @@ def _write_chunk(chunk: bytearray, out: BinaryIO) -> None:
     out.write(_varint(len(packed)) + _varint(len(chunk)) + packed)
 
 
-def _write_main_section(data: Buffer, start: int, end: int, strings_offset: int, out: BinaryIO) -> int:
-    """Returns the new offset of the strings."""
+def _write_main_section(data: Buffer, start: int, end: int, offsets: dict[int, int], out: BinaryIO) -> dict[int, int]:
+    """`offsets` say where its parts start. Returns where they start now."""
     body = at = start + len(_MAIN_MAGIC)
     if data[start:body] != _MAIN_MAGIC:
         raise ValueError("unknown main section")
@@ -99,12 +100,14 @@ def _write_main_section(data: Buffer, start: int, end: int, strings_offset: int,
         at = sum(_read_varint(data, at))
     new_body = out.tell() + len(_MAIN_MAGIC)
     out.write(data[start:at])
-    while at < body + strings_offset:
+    moved, string_chunks = {}, 0
+    while at < body + offsets[_STRINGS]:
+        moved[at - body] = out.tell() - new_body
         events, at = _chunk(data, at)
         _blank_arguments(events)
         _write_chunk(events, out)
-    new_strings_offset, string_chunks = out.tell() - new_body, 0
     while at < end:
+        moved[at - body] = out.tell() - new_body
         try:
             strings, at = _chunk(data, at)
         except lz4.block.LZ4BlockError:
@@ -114,8 +117,9 @@ def _write_main_section(data: Buffer, start: int, end: int, strings_offset: int,
         string_chunks += 1
     if not string_chunks:
         raise ValueError("no string table")
+    shift = (out.tell() - new_body) - (at - body)
     out.write(data[at:end])
-    return new_strings_offset
+    return {part: offset + shift if offset >= at - body else moved[offset] for part, offset in offsets.items()}
 
 
 def _rewrite(data: Buffer, out: BinaryIO) -> None:
@@ -125,17 +129,17 @@ def _rewrite(data: Buffer, out: BinaryIO) -> None:
         (_, name_start, name_end), (_, offset, _), (_, size, _) = _fields(data, start, end)
         first = _read_varint(data, offset)[0]
         sections[bytes(data[name_start:name_end])] = first, first + _read_varint(data, size)[0]
-    (_, codec_start, codec_end), (_, offset, _) = _fields(data, *sections[_OFFSETS_SECTION])
-    strings_offset = _read_varint(data, offset)[0]
+    (_, codec_start, codec_end), *parts = _fields(data, *sections[_OFFSETS_SECTION])
+    offsets = {part: _read_varint(data, at)[0] for part, at, _ in parts}
 
     index = b""
     out.write(data[: min(sections.values())[0]])
     for name, (start, end) in sorted(sections.items(), key=lambda item: item[1]):
         new_start = out.tell()
         if name == _MAIN_SECTION:
-            strings_offset = _write_main_section(data, start, end, strings_offset, out)
+            offsets = _write_main_section(data, start, end, offsets, out)
         elif name == _OFFSETS_SECTION:
-            out.write(_field(1, bytes(data[codec_start:codec_end])) + _field(2, strings_offset))
+            out.write(_field(1, bytes(data[codec_start:codec_end])) + b"".join(map(_field, offsets, offsets.values())))
         else:
             out.write(data[start:end])
         index += _field(1, _field(1, name) + _field(2, new_start) + _field(3, out.tell() - new_start))

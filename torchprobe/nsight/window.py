@@ -16,6 +16,8 @@ from torchprobe.blocks import Block, Function
 from torchprobe.files import RUNS_FOLDER
 from torchprobe.log import harmless
 from torchprobe.nsight.session import TRIGGER_DOMAIN, TRIGGER_RANGE, Session, current_session
+from torchprobe.nsight.termination import before_dying_of_sigterm
+from torchprobe.patches import Handle
 from torchprobe.ranges import start_range
 from torchprobe.run import Run
 from torchprobe.state import now
@@ -38,6 +40,7 @@ class _Window:
         self._end_trigger: Callable[[], None] | None = None
         self._device: int | None = None
         self._in_ledger = False
+        self._sigterm_guard = Handle()
 
     def open(self, label: str) -> None:
         now.windows += 1
@@ -62,7 +65,10 @@ class _Window:
                     )
                     session.enter(entries, rank, label, folder)
                     self._in_ledger = True
-                self._end_trigger = self._end_trigger or start_range(TRIGGER_DOMAIN, TRIGGER_RANGE)
+                if not self._end_trigger:
+                    self._end_trigger = start_range(TRIGGER_DOMAIN, TRIGGER_RANGE)
+                    if session:
+                        self._sigterm_guard = before_dying_of_sigterm(self._end_trigger)
 
     def _start_cuda_profiler(self) -> None:
         # Among several ranks, the current device is not this rank's own until the job has used CUDA.
@@ -95,6 +101,7 @@ class _Window:
             with _ledger(session) as entries:
                 if self._end_trigger:
                     self._end_trigger()
+                self._sigterm_guard.remove()
                 report = session.leave(entries) if session else None
             if report and run:
                 run.publish(report)
