@@ -1,8 +1,10 @@
 """Small training scripts, and a listener that writes down what it hears."""
 
+import importlib.util
 import textwrap
 from pathlib import Path
 
+import pytest
 from support import nvtx_ranges
 
 import torchprobe as tp
@@ -155,3 +157,14 @@ def captured_steps(capture, stage="train"):
 
 def captured_numbers(run="run"):
     return {capture.name: [number for number, _ in captured_steps(capture)] for capture in captures(run)}
+
+
+def _needs_lightning(source, name):
+    missing = not importlib.util.find_spec("lightning")
+    return pytest.param(source, id=name, marks=pytest.mark.skipif(missing, reason="needs lightning"))
+
+
+every_loop = pytest.mark.parametrize(
+    "loop",
+    [pytest.param(PLAIN, id="plain"), _needs_lightning(FABRIC, "fabric"), _needs_lightning(LIGHTNING, "lightning")],
+)

@@ -213,7 +213,8 @@ VARIANTS = {
 FIT = """
     from torchprobe.adapters.lightning import ProbeCallback
     def fit(task, checkpoint=None, **settings):
-        L.Trainer(max_epochs=1, callbacks=[ProbeCallback()], **QUIET, **settings).fit(task, make_loader(30), ckpt_path=checkpoint)
+        trainer = L.Trainer(max_steps=10, callbacks=[ProbeCallback()], **QUIET, **settings)
+        trainer.fit(task, make_loader(30), ckpt_path=checkpoint)
 """
 
 

@@ -66,7 +66,7 @@ def test_a_nested_stage_is_taken_off_the_outer_step(clock):
 
 
 def test_accumulation_makes_one_step_of_several_batches():
-    with probing(start_step=100) as (probe, diary):
+    with probing(start_step=100) as (probe, _):
         for _ in probe.steps(range(10), accumulate=4):
             tp.count(samples=8, tokens=torch.tensor(3))
     assert [(row["step"], row["samples"], row["tokens"]) for row in rows("run")] == [

@@ -152,7 +152,8 @@ def test_ranks_with_their_own_callback_agree_on_the_run(env, strategy):
     source = f"""
         from torchprobe.adapters.lightning import ProbeCallback
         if __name__ == "__main__":
-            L.Trainer(strategy={strategy!r}, devices=2, max_epochs=1, callbacks=[ProbeCallback()], **QUIET).fit(Task(), make_loader(8))
+            trainer = L.Trainer(strategy={strategy!r}, devices=2, max_epochs=1, callbacks=[ProbeCallback()], **QUIET)
+            trainer.fit(Task(), make_loader(8))
     """
     python(script(MODEL, LIGHTNING_TASK, source), env=env)
     assert numbers(only_run(), 0) == numbers(only_run(), 1) == list(range(4))

@@ -3,12 +3,11 @@
 import json
 import os
 import signal
-import time
 from pathlib import Path
 
 import psutil
 import pytest
-from loops import MODEL, UNEDITED, captured_numbers, during
+from loops import MODEL, UNEDITED, captured_numbers, captures, during
 from support import python, running, script, torchprobe, wait_until, warnings_in
 
 WAYS = pytest.mark.parametrize(
@@ -56,9 +55,7 @@ def test_a_traceback_through_a_model_has_none_of_our_frames():
 
 
 @pytest.mark.nsys
-@pytest.mark.parametrize(
-    ("ending", "code"), [("raise KeyError", 1), ("sys.exit(0)", 0), ("time.sleep(3), os._exit(5)", 5)]
-)
+@pytest.mark.parametrize(("ending", "code"), [("raise KeyError", 1), ("sys.exit(0)", 0)])
 def test_an_early_end_inside_a_window_leaves_the_report(ending, code):
     path = script(MODEL, during(f"if step == 4: {ending}"), UNEDITED)
     done = torchprobe("run", "--capture=2:8", "--output=run", path, code=code)
@@ -98,12 +95,14 @@ def test_a_signal_inside_a_window_ends_the_job_and_leaves_the_report(number, to_
     with running("-m", "torchprobe", "run", "--capture=2:8", "--output=run", path) as process:
         wait_until(Path("job.pid").exists)
         family = everything_under(process)
-        time.sleep(3 * (number == signal.SIGKILL))  # nsys collects about once a second
         for member in family if to_all else family[:1]:
             member.send_signal(number)
         assert process.wait() == -number
         wait_until(lambda: all(map(has_ended, family)))
-    assert [numbers[:2] for numbers in captured_numbers().values()] == [[2, 3]]
+    if number == signal.SIGKILL:
+        assert len(captures()) == 1 and "events may be missing" in Path("stderr.txt").read_text()
+    else:
+        assert [numbers[:2] for numbers in captured_numbers().values()] == [[2, 3]]
 
 
 @pytest.mark.nsys

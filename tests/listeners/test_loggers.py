@@ -18,9 +18,10 @@ KEY, TRACE = "torchprobe/train/rss_bytes", "torchprobe/run/rank0/trace-train-1.j
 
 TRAIN = """
 import torchprobe as tp
+def during(step): pass
 def train(logger, **options):
-    with tp.Probe(**{"output": "run", "stats": "every 2", "trace": "1", "upload": True, **options}, logger=logger) as probe:
-        for _ in probe.steps(range(5)): pass
+    with tp.Probe(output="run", stats="every 2", logger=logger, **{"trace": "1", "upload": True, **options}) as probe:
+        for step in probe.steps(range(5)): during(step)
 """
 exec(TRAIN, names := {})
 train = names["train"]
@@ -73,6 +74,7 @@ def test_wandb_offline_keeps_its_own_step(through_lightning):
         import wandb
         from lightning.pytorch.loggers import WandbLogger
         run = wandb.init()
+        def during(step): run.log({{'mine': step}})
         train(WandbLogger(experiment=run) if {through_lightning} else run)
         print(run.step)
         run.finish()
@@ -81,7 +83,7 @@ def test_wandb_offline_keeps_its_own_step(through_lightning):
     step = int(python(script(TRAIN, source), env=offline).stdout)
     [folder] = Path("wandb").glob("offline-run-*")
     assert next(folder.glob("*.wandb")).read_bytes().count(KEY.encode()) >= 3
-    assert (folder / "files" / TRACE).exists() and (through_lightning or step == 0)
+    assert (folder / "files" / TRACE).exists() and (through_lightning or step == 5)
 
 
 def test_a_url_gets_metrics_and_a_gzipped_copy():

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from loops import FABRIC, LIGHTNING, MODEL, PHASES, PLAIN, captured_steps, captures
+from loops import MODEL, PHASES, PLAIN, captured_steps, captures, every_loop
 from support import nvtx_ranges, python, report, rows, script, torchprobe, warnings_in
 
 SIMULATOR = """
@@ -136,7 +136,8 @@ def test_operator_ranges_give_way_to_other_profilers():
 FAKE_NVML = """
 import pynvml, types
 def find(uuid):
-    if uuid != f"{prefix}-{torch.cuda.get_device_properties(1).uuid}": raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+    if uuid != f"{prefix}-{torch.cuda.get_device_properties(1).uuid}":
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
     return "second"
 def utilisation(gpu):
     if prefix == "MIG": raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
@@ -169,10 +170,8 @@ def test_statistics_come_from_the_right_gpu_and_leave_the_peak_alone(prefix):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("loop", [PLAIN, FABRIC, LIGHTNING], ids=["plain", "fabric", "lightning"])
+@every_loop
 def test_every_loop_has_device_times_and_memory(loop):
-    if loop is not PLAIN:
-        pytest.importorskip("lightning")
     python(script(MODEL, loop, "train(dict(output='run', snapshot='4'))"), cuda=True)
     assert [row["step"] for row in rows("run", "device")] == list(range(12))
     assert set(rows("run", "device")[-1]["device_ns"]) >= PHASES and rows("run")[-1]["allocated_bytes"] > 0

@@ -30,7 +30,7 @@ def test_a_trace_holds_its_steps_with_our_spans():
     assert traces() == ["trace-train-2-3.json", "trace-train-7.json"]
     events = json.loads(Path("run/rank0", traces()[0]).read_text())["traceEvents"]
     counts = Counter(event.get("name") for event in events)
-    assert [counts[name] for name in ("step", "data", "forward", "mine", "aten::sum")] == [2] * 5
+    assert [counts[name] for name in ("step", "data", "forward", "mine", "aten::ones")] == [2] * 5
     assert [[3], []] in [event["args"].get("Input Dims") for event in events if event.get("name") == "aten::sum"]
 
 

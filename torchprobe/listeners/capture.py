@@ -6,6 +6,7 @@ import sys
 
 import torch
 
+from torchprobe.events import Step
 from torchprobe.log import warn_once
 from torchprobe.nsight.session import current_session
 from torchprobe.nsight.window import window as nsight_window
@@ -29,14 +30,19 @@ class CaptureWindows(WindowListener):
     def on_start(self, run: Run) -> None:
         super().on_start(run)
         self._operator_ranges = Handle()
-        # Ranks that share an nsys would otherwise show up in each other's windows.
-        self._muting = current_session() is not None
-        now.mutes += self._muting
-        now.changed()
+        self._muting, self._mutes_at_first_step = False, current_session() is not None
         schedule = run.windows(self.kind).schedule
         if schedule and run.selected and not profiler_attached() and "CUDA_INJECTION64_PATH" not in os.environ:
             command = _command_that_would_work(schedule.text)
             warn_once(f"`capture` is set, but no profiler is attached. This would work: {command}")
+
+    def on_step_start(self, step: Step) -> None:
+        # Ranks that share an nsys would show up in each other's windows. Loader workers, which have no steps, should.
+        if self._mutes_at_first_step:
+            self._muting, self._mutes_at_first_step = True, False
+            now.mutes += 1
+            now.changed()
+        super().on_step_start(step)
 
     def open(self, window: Window) -> None:
         nsight_window.open(window.label)

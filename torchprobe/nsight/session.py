@@ -109,7 +109,8 @@ class Session:
                 return None
             raw.unlink()
             raw.touch()  # nsys takes the first free number, and it has to stay in step with the ledger
-            say(f"Nsight report ready. Open it with: nsys-ui {shlex.quote(str(path))}")
+            cut = " The job was killed inside its window, so events may be missing." * bool(entry["open"])
+            say(f"Nsight report ready.{cut} Open it with: nsys-ui {shlex.quote(str(path))}")
             return path
         return None
 

@@ -18,7 +18,7 @@ def before_dying_of_sigterm(flush: Callable[[], None]) -> Handle:
         return _guard
     reading, writing = os.pipe2(os.O_CLOEXEC)
     os.set_blocking(writing, False)
-    dying = threading.Lock()
+    dying = threading.RLock()  # a second signal runs the handler inside the first
 
     def die(*_: object) -> None:
         if signal.getsignal(signal.SIGTERM) is die:  # else the job has since set a handler, which may call this one
