@@ -12,6 +12,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 SIMULATOR = str(ROOT / "tests/cudasim/run")
+TRACEML = str(Path(sys.executable).with_name("traceml"))
 HEADER = "| path | torchprobe | peer | peer's cost | ratio | target |\n|---|---|---|---|---|---|"
 
 

@@ -64,4 +64,5 @@ class GuessingAdapter(Adapter):
 
         if timeline:
             self._attached = StepFinder(unless_marked, ends_steps=not self._framework_ends_steps)
+            self._attached.last_no_longer_than(timeline)
         return timeline

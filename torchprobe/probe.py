@@ -165,7 +165,8 @@ def _sum_up(run: Run, explain_gaps: bool) -> None:
     if steps_run and run.rank == 0 and run.claimed and run.directory.is_dir():
         from torchprobe.report.summary import closing_summary
 
-        say(closing_summary(run.directory))
+        if summary := closing_summary(run.directory):
+            say(summary)
 
 
 def _close_at_exit() -> None:

@@ -80,13 +80,15 @@ class Timeline:
     @never_compiled
     def begin(self, stage: str, number: int | None = None, guessed: bool = False) -> OpenStep | None:
         """Open a step. Returns None if it joins one that is open, or if another thread has one open."""
+        if now.timeline is not self or (self.step and get_ident() != now.thread):
+            return None
         if not guessed:
             if self.stop_guessing:
                 self.end_guessed_steps()
             if stage == TRAIN:
                 self.training_is_marked = now.steps_are_marked = True
         parent = self.step
-        if now.timeline is not self or (parent and (get_ident() != now.thread or self.find(stage))):
+        if parent and self.find(stage):
             return None
         called_ns = perf_counter_ns()
         step = OpenStep(stage, self.next_numbers.get(stage, 0) if number is None else number, parent)

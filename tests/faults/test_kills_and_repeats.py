@@ -56,19 +56,19 @@ def test_ctrl_c_ends_the_job_as_it_would_without_us(loop):
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_workers_and_threads_add_no_record(loop, method):
     source = f"""
-        import threading
+        import multiprocessing, threading
         class Spanned(TensorDataset):
             def __getitem__(self, index):
                 with tp.step(), tp.span("forward"): return super().__getitem__(index)
         def make_loader(batches):
-            return DataLoader(Spanned(torch.randn(batches * 2, 4)), 2, num_workers=1, multiprocessing_context={method!r})
+            data = Spanned(torch.randn(batches * 2, 4))
+            return DataLoader(data, 2, num_workers=1, multiprocessing_context={method!r})
         def during(step):
             thread = threading.Thread(target=tp.step(tp.span("elsewhere")(int)))
             thread.start(), thread.join()
             if step == 3:
-                if not (child := os.fork()):
-                    __import__("atexit")._run_exitfuncs(), os._exit(0)
-                os.waitpid(child, 0)
+                child = multiprocessing.get_context("fork").Process(target=tp.span("elsewhere")(int))
+                child.start(), child.join()
         if __name__ == "__main__":
             train(dict(ranges=True))
     """

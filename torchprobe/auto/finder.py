@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from torchprobe.auto.hooks import hook_updates, inside
-from torchprobe.events import TRAIN, VALIDATION
+from torchprobe.events import TRAIN, VALIDATION, Listener
 from torchprobe.patches import Handle
 from torchprobe.spans import Span, span
 from torchprobe.state import now
@@ -60,7 +60,7 @@ class _Busy:
             self._then(error)
 
 
-class StepFinder:
+class StepFinder(Listener):
     """`get_timeline` gives the timeline to guess steps for, or None. With `ends_steps` off, call `end_step` instead."""
 
     def __init__(self, get_timeline: Callable[[], Timeline | None], ends_steps: bool = True) -> None:
@@ -86,6 +86,13 @@ class StepFinder:
         self.end_step()
         self._get_timeline = lambda: None
         self._handle.remove()
+
+    def last_no_longer_than(self, timeline: Timeline) -> None:
+        timeline.listeners.add(self)
+        self._handle.on_remove(timeline.listeners.remove, self)
+
+    def on_close(self) -> None:
+        self.remove()
 
     def end_step(self) -> None:
         self._end_validation()

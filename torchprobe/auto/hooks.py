@@ -13,10 +13,12 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from torchprobe.log import warn_of_failure
 from torchprobe.patches import Handle, Wrap
 from torchprobe.torch_private import keep_optimizer_hooks_eager, never_compiled, transparent_wrapper
 
 Chooser = Callable[[Any], AbstractContextManager[Any] | None]
+_FOLLOWING = "following the loop"
 
 
 def inside(choose: Chooser) -> Wrap:
@@ -26,7 +28,13 @@ def inside(choose: Chooser) -> Wrap:
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         @transparent_wrapper
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or (block := choose(args[0] if args else None)) is None:
+            block = None
+            if not is_dynamo_compiling():
+                try:
+                    block = choose(args[0] if args else None)
+                except Exception as error:
+                    warn_of_failure(_FOLLOWING, error)
+            if block is None:
                 return original(*args, **kwargs)
             with block:
                 return original(*args, **kwargs)
@@ -61,7 +69,10 @@ def hook_updates(handle: Handle, before: Callable[[Any], None], after: Callable[
         @never_compiled
         def hook(optimizer: Any, *_: Any) -> None:
             if not is_dynamo_compiling():
-                function(optimizer)
+                try:
+                    function(optimizer)
+                except Exception as error:
+                    warn_of_failure(_FOLLOWING, error)
 
         return hook
 

@@ -19,6 +19,7 @@ MAX_FINDINGS = 3
 
 
 def closing_summary(run_directory: Path) -> str:
+    """Empty if no step reached the disk."""
     folders = rank_folders(run_directory)[:MAX_RANKS]
     lines = []
     if folders:
@@ -42,7 +43,7 @@ def closing_summary(run_directory: Path) -> str:
             nouns = {"capture": "capture", "trace": "trace", "snapshot": "snapshot", "oom": "out-of-memory snapshot"}
             if saved := [counted(files[kind], noun) for kind, noun in nouns.items() if files[kind]]:
                 lines.append(f"Saved {', '.join(saved)}.")
-    lines.append(f"Next: torchprobe report {_as_argument(run_directory)}")
+            lines.append(f"Next: torchprobe report {_as_argument(run_directory)}")
     return "\n  ".join(map(printable, filter(None, lines)))
 
 
