@@ -11,7 +11,7 @@ from pathlib import Path
 from harness import SIMULATOR, TRACEML, has_gpu, print_row
 
 LOOPS = str(Path(__file__).with_name("step_loops.py"))
-PROCESSES, BLOCKS = 2, 20
+PROCESSES, BLOCKS = 2, 10
 """Two processes of one program can differ by a few percent, so each way gets several."""
 
 

@@ -43,11 +43,16 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'torchprobe' has no attribute {name!r}")
-        if name != "relaunch_under_nsys":
-            # First, because `torchprobe run` attaches as torch loads and must find none of our modules half loaded.
-            import_module("torch")
-        globals()[name] = export = getattr(import_module(f"torchprobe.{_HOMES[name]}"), name)
-        return export
+        if name == "relaunch_under_nsys":
+            return _load(name)
+        # First, because `torchprobe run` attaches as torch loads and must find none of our modules half loaded.
+        import_module("torch")
+        globals().update({export: _load(export) for export in _HOMES})
+        globals().pop("__getattr__", None)  # Python's fast attribute lookup skips a module that has one
+        return globals()[name]
+
+    def _load(name: str) -> Any:
+        return getattr(import_module(f"torchprobe.{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *_HOMES})

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from torchprobe.events import Listener
+from torchprobe.events import Listener, Step
 from torchprobe.log import warn_of_failure
 from torchprobe.state import now
 from torchprobe.watchdog import Watchdog
@@ -25,7 +26,10 @@ class Listeners:
         self.watchdog = Watchdog()
         self._listeners: list[tuple[Listener, bool]] = []
         self._broken: set[int] = set()
+        self._asleep: set[int] = set()
+        self._indexing = threading.RLock()
         self._open_spans: list[Span] = []
+        self.want_spans = False
         self._index()
 
     def add(self, listener: Listener, may_hang: bool = False) -> None:
@@ -38,24 +42,39 @@ class Listeners:
         self._listeners = [entry for entry in self._listeners if entry[0] is not listener]
         self._index()
 
-    def _index(self) -> None:
-        self._hooks: dict[str, list[tuple[Listener, Callable[..., None]]]] = {}
-        for name in (*_OPENING_HOOKS, *_CLOSING_HOOKS):
-            hooks = self._hooks[name] = []
-            for listener, may_hang in self._listeners[:: -1 if name in _CLOSING_HOOKS else 1]:
-                hook = getattr(listener, name)
-                # A broken listener still gets to close what it opened.
-                alive = id(listener) not in self._broken or name == "on_close"
-                if alive and getattr(hook, "__func__", None) is not getattr(Listener, name):
-                    hooks.append((listener, partial(self.watchdog.call, hook) if may_hang else hook))
-        self.want_spans = bool(self._hooks["on_span_start"] or self._hooks["on_span_end"])
-        self.want_phases = bool(self._hooks["on_phase"])
-        now.changed()
+    def set_asleep(self, listener: Listener, asleep: bool) -> None:
+        """One that is asleep keeps its place, hears only `on_close`, and costs nothing. Any thread may wake it."""
+        (self._asleep.add if asleep else self._asleep.discard)(id(listener))
+        self._index()
 
-    def call(self, name: str, *args: Any) -> None:
+    def _index(self) -> None:
+        with self._indexing:
+            index: dict[str, list[tuple[Listener, Callable[..., None]]]] = {}
+            for name in (*_OPENING_HOOKS, *_CLOSING_HOOKS):
+                hooks = index[name] = []
+                for listener, may_hang in self._listeners[:: -1 if name in _CLOSING_HOOKS else 1]:
+                    hook = getattr(listener, name)
+                    # A broken listener still gets to close what it opened.
+                    alive = id(listener) not in self._broken | self._asleep or name == "on_close"
+                    if alive and getattr(hook, "__func__", None) is not getattr(Listener, name):
+                        hooks.append((listener, partial(self.watchdog.call, hook) if may_hang else hook))
+            self._hooks = index
+            self.want_phases = bool(index["on_phase"])
+            if self.want_spans != bool(index["on_span_start"] or index["on_span_end"]):
+                self.want_spans = not self.want_spans
+                now.changed()
+
+    def call(self, name: str, argument: object) -> None:
         for listener, hook in self._hooks[name]:
             try:
-                hook(*args)
+                hook() if argument is None else hook(argument)
+            except Exception as error:
+                self._drop(listener, error)
+
+    def phase_changed(self, step: Step) -> None:
+        for listener, hook in self._hooks["on_phase"]:
+            try:
+                hook(step, step.phase)
             except Exception as error:
                 self._drop(listener, error)
 
@@ -82,6 +101,6 @@ class Listeners:
     def close(self) -> None:
         while self._open_spans:
             self.span_ended(self._open_spans[-1])
-        self.call("on_close")
+        self.call("on_close", None)
         self._listeners = []
         self._index()

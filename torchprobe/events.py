@@ -16,23 +16,29 @@ PHASES = ("data", "forward", "backward", "optimizer")
 class Step:
     """One weight update in training; one batch in any other stage. Its times are final in `on_step_end`."""
 
-    empty = False
-    """No batch came. The step is not counted, and the next one takes its number."""
-    phase: str | None = None
-    """The phase that is running."""
-    start_ns = 0
-    """On the clock of `time.perf_counter_ns`."""
-    duration_ns = 0
-    """Host time, less that of nested steps."""
-    gap_ns = 0
-    """Time before it that belonged to no step."""
-    probe_ns = 0
-    """Time spent in listeners since the last step."""
+    __slots__ = (
+        "duration_ns", "empty", "events", "facts", "gap_ns", "host_ns", "next_follows", "number", "parent", "phase",
+        "probe_ns", "spans", "stage", "start_ns",
+    )  # fmt: skip
 
     def __init__(self, stage: str, number: int, parent: Step | None = None) -> None:
         self.stage = stage
         self.number = number
         self.parent = parent
+        self.empty = False
+        """No batch came. The step is not counted, and the next one takes its number."""
+        self.next_follows = False
+        """Another step begins as soon as this one has ended."""
+        self.phase: str | None = None
+        """The phase that is running."""
+        self.start_ns = 0
+        """On the clock of `time.perf_counter_ns`."""
+        self.duration_ns = 0
+        """Host time, less that of nested steps."""
+        self.gap_ns = 0
+        """Time before it that belonged to no step."""
+        self.probe_ns = 0
+        """Time spent in listeners since the last step."""
         self.host_ns: dict[str, int] = {}
         self.spans: dict[str, list[int]] = {}
         self.events: dict[str, int] = {}

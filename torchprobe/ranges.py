@@ -55,7 +55,9 @@ def attributes(domain: str, name: str, color: Color = None, category: Category =
 
 def _number(payload: Any) -> Payload:
     """NVTX takes exact ints and floats. A tensor is left out, since reading it would wait for the GPU."""
-    if isinstance(payload, Integral) and -(2**63) <= int(payload) < 2**63:
+    if payload is None:
+        return None
+    if (type(payload) is int or isinstance(payload, Integral)) and -(2**63) <= int(payload) < 2**63:
         return int(payload)
     return float(payload) if isinstance(payload, Real) else None
 
@@ -66,6 +68,10 @@ def start_range(
     """Start a range that may overlap others and end on any thread, and return what ends it."""
     handle = nvtx_domain(domain)
     return partial(handle.end_range, handle.start_range(attributes(domain, name, color, category, payload)))
+
+
+def marker(domain: str, name: str, color: Color, category: Category, payload: Payload) -> Callable[[], None]:
+    return partial(nvtx_domain(domain).mark, attributes(domain, name, color, category, payload))
 
 
 def sample_counter(name: str, value: float) -> None:

@@ -43,7 +43,7 @@ _per_thread = _PerThread()
 class Span(Block):
     """A named stretch of work: a context manager and a decorator."""
 
-    __slots__ = ("_calls", "_pop", "_push", "_starts", "category", "color", "domain", "name", "payload")
+    __slots__ = ("_calls", "_marks", "_pop", "_push", "_starts", "category", "color", "domain", "name", "payload")
 
     def __init__(self, name: str, domain: str | None, color: Color, category: Category, payload: Payload) -> None:
         self.name = name
@@ -53,6 +53,7 @@ class Span(Block):
         self.payload = payload
         self._starts: list[Any] = []
         self._calls: dict[str, tuple[Callable[[], None], Callable[[], None]]] = {}
+        self._marks: dict[str, Callable[[], None]] = {}
         if ranges.profiler_attached():
             self._push, self._pop = self._nvtx_calls(domain or DEFAULT_DOMAIN)
 
@@ -67,6 +68,20 @@ class Span(Block):
         look = ranges.attributes(domain, self.name, self.color, self.category, self.payload)
         self._calls[domain] = calls = partial(handle.push_range, look), handle.pop_range
         return calls
+
+    def _with_payload(self, payload: Payload) -> Span:
+        # A payload only ever reaches a profiler.
+        if payload is None or not ranges.profiler_attached():
+            return self
+        return type(self)(self.name, self.domain, self.color, self.category, payload)
+
+    def _mark(self, domain: str, payload: Payload) -> None:
+        look = self._marks.get(domain) if payload is None else None
+        if not look:
+            look = ranges.marker(domain, self.name, self.color, self.category, payload)
+            if payload is None:
+                self._marks[domain] = look
+        look()
 
     @never_compiled
     def _exit_nvtx(self, kind: object, error: object, traceback: object) -> None:
@@ -144,14 +159,19 @@ class _Phase(Span):
     def _enter_timed(self) -> None:
         if get_ident() == now.thread:
             timeline: Any = now.timeline
-            step = timeline.step
-            self._starts.append((timeline, step, timeline.push_phase(step, self) if step else perf_counter_ns()))
+            if step := timeline.step:
+                step.phases.append(self)
+            self._starts.append((timeline, step, timeline.change_phase(step) if step else perf_counter_ns()))
 
     @never_compiled
     def _exit_timed(self, kind: object, error: object, traceback: object) -> None:
         if get_ident() == now.thread and self._starts:
             timeline, step, start = self._starts.pop()
-            add_span(now.spans, self.name, (timeline.pop_phase(step, self) if step else perf_counter_ns()) - start)
+            if step and step.phases[-1] is self:
+                step.phases.pop()
+            elif step:
+                step.phases.remove(self)
+            add_span(now.spans, self.name, (timeline.change_phase(step) if step else perf_counter_ns()) - start)
 
 
 class _Checkpoint(Span):
@@ -198,23 +218,21 @@ def _text(value: object) -> str:
 @never_compiled
 def _make(name: object, domain: object, color: Color, category: Category, payload: Payload) -> Span:
     key = name, domain, color, category
-    if payload is None and key in _cache:
-        return _cache[key]
+    if key in _cache:
+        return _cache[key]._with_payload(payload)
     try:
         ranges.color_number(color)
     except (TypeError, ValueError):
         raise OptionError(f"color={color!r} is not a colour. Write one like 'green', '#008000' or 0x008000.") from None
     text, domain_text = _text(name), None if domain is None else _text(domain)
     kind = _Phase if text in PHASES else _Checkpoint if domain_text == "checkpoint" else Span
-    made = kind(text, domain_text, color, category, payload)
-    if payload is None:
-        if len(_cache) >= _MAX_CACHED:
-            _cache.clear()
-            _plain.clear()
-        _cache[key] = made
-        if key == (text, None, None, None):
-            _plain[text] = made
-    return made
+    if len(_cache) >= _MAX_CACHED:
+        _cache.clear()
+        _plain.clear()
+    made = _cache[key] = kind(text, domain_text, color, category, None)
+    if key == (text, None, None, None):
+        _plain[text] = made
+    return made._with_payload(payload)
 
 
 @overload
@@ -235,8 +253,10 @@ def span(name: Any = None, domain: Any = None, color: Any = None, category: Any 
     """
     if is_dynamo_compiling():
         return name if callable(name) else nullcontext()
-    if domain is color is category is payload is None and name in _plain:
-        return _plain[name]
+    if domain is None and color is None and category is None and name in _plain:
+        return _plain[name] if payload is None else _plain[name]._with_payload(payload)
+    if payload is None and (cached := _cache.get((name, domain, color, category))):
+        return cached
     if name is None:
         return partial(span, domain=domain, color=color, category=category, payload=payload)
     if callable(name) or isinstance(name, classmethod):
@@ -254,6 +274,5 @@ def mark(
     if domain == "checkpoint":
         _note_checkpoint()
     if now.emitting:
-        made = _make(name, domain, color, category, None)
-        where = made.domain or now.domain
-        ranges.nvtx_domain(where).mark(ranges.attributes(where, made.name, color, category, payload))
+        made = _cache.get((name, domain, color, category)) or _make(name, domain, color, category, None)
+        made._mark(made.domain or now.domain, payload)

@@ -62,7 +62,7 @@ class SteppedLoader(Generic[Batch]):
             while True:
                 starts_step = taken % accumulate == 0
                 if starts_step:
-                    timeline.end(step)
+                    timeline.end(step, False, taken != length)
                 if taken == length:
                     # The loader should be finished. Let it clean up outside any step; it may have lied, too.
                     batches = iter(self._loader) if batches is None else batches
@@ -92,10 +92,7 @@ class SteppedLoader(Generic[Batch]):
     def _begin(self, timeline: Timeline) -> OpenStep | None:
         if timeline.step and (left := timeline.find(self._stage)) and left.opened_by is SteppedLoader:
             timeline.end(left)  # left by `break`, and its iterator is still held
-        step = timeline.begin(self._stage)
-        if step:
-            step.opened_by = SteppedLoader
-        return step
+        return timeline.begin(self._stage, None, SteppedLoader)
 
 
 class _PerThread(threading.local):

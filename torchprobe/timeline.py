@@ -21,7 +21,8 @@ OTHER_SPANS = "(other spans)"
 
 
 def add_span(totals: dict[str, list[int]], name: str, elapsed_ns: int) -> None:
-    if total := totals.get(name):
+    if name in totals:
+        total = totals[name]
         total[0] += 1
         total[1] += elapsed_ns
     elif len(totals) < MAX_SPAN_NAMES or name == OTHER_SPANS:
@@ -31,16 +32,18 @@ def add_span(totals: dict[str, list[int]], name: str, elapsed_ns: int) -> None:
 
 
 class OpenStep(Step):
-    """A step with the bookkeeping that listeners have no use for."""
+    """A step with the bookkeeping that listeners have no use for. `Timeline.begin` fills it in."""
 
-    is_open = True
-    opened_by: object = None
+    __slots__ = ("end_phase_range", "end_step_range", "is_open", "opened_by", "phases", "since_ns", "switched_to")
+
+    is_open: bool
+    opened_by: object
     phases: list[Span]
     """Innermost last."""
-    switched_to: tuple[Span, int] | None = None
-    since_ns = 0
-    end_phase_range: Callable[[], None] | None = None
-    end_step_range: Callable[[], None] | None = None
+    switched_to: tuple[Span, int] | None
+    since_ns: int
+    end_phase_range: Callable[[], None] | None
+    end_step_range: Callable[[], None] | None
     parent: OpenStep | None
 
 
@@ -78,9 +81,10 @@ class Timeline:
         return step
 
     @never_compiled
-    def begin(self, stage: str, number: int | None = None, guessed: bool = False) -> OpenStep | None:
+    def begin(self, stage: str, number: int | None = None, by: object = None, guessed: bool = False) -> OpenStep | None:
         """Open a step. Returns None if it joins one that is open, or if another thread has one open."""
-        if now.timeline is not self or (self.step and get_ident() != now.thread):
+        thread = get_ident()
+        if now.timeline is not self or (self.step and thread != now.thread):
             return None
         if not guessed:
             if self.stop_guessing:
@@ -92,25 +96,28 @@ class Timeline:
             return None
         called_ns = perf_counter_ns()
         step = OpenStep(stage, self.next_numbers.get(stage, 0) if number is None else number, parent)
-        step.phases = []
+        step.is_open, step.opened_by, step.phases = True, by, []
+        step.switched_to = step.end_phase_range = step.end_step_range = None
         if parent:
-            self._stop_clock(parent, called_ns)
+            parent.duration_ns += self.change_phase(parent, pausing=True)
         else:
             step.gap_ns, self._gap_ns = self._gap_ns + called_ns - self._idle_since_ns, 0
-            step.events, self._events = self._events, step.events
+            if self._events:
+                step.events, self._events = self._events, {}
         self.step, self._reported_error = step, 0
-        now.thread, now.domain, now.spans = get_ident(), stage, step.spans
+        now.thread, now.domain, now.spans = thread, stage, step.spans
         try:
             self.listeners.call("on_step_start", step)
         finally:
             if now.emitting:
                 step.end_step_range = start_range(stage, "step", payload=step.number)
-            step.start_ns = step.since_ns = perf_counter_ns()
-            self._probe_ns += step.start_ns - called_ns
+            step.start_ns = step.since_ns = started_ns = perf_counter_ns()
+            step.duration_ns = -started_ns  # each stop adds its time, and each restart subtracts its own
+            self._probe_ns += started_ns - called_ns
         return step
 
     @never_compiled
-    def end(self, step: OpenStep | None, empty: bool = False) -> None:
+    def end(self, step: OpenStep | None, empty: bool = False, next_follows: bool = False) -> None:
         """Close `step` and any that are open inside it."""
         if step is None or not step.is_open:
             return
@@ -118,21 +125,23 @@ class Timeline:
             self.end(self.step)
         if step.switched_to:
             self.switch_phase(step, None)
-        called_ns = perf_counter_ns()
-        self._stop_clock(step, called_ns)
+        called_ns = self.change_phase(step, pausing=True) if step.phase else perf_counter_ns()
+        step.duration_ns += called_ns
         if step.end_step_range:
             step.end_step_range()
-        step.is_open, step.phase = False, None
+        step.is_open, step.phase, step.next_follows = False, None, next_follows
         self.step = parent = step.parent
         if now.timeline is self:
-            now.domain, now.spans = (parent.stage, parent.spans) if parent else (DEFAULT_DOMAIN, self.outside_spans)
+            now.domain = parent.stage if parent else DEFAULT_DOMAIN
+            now.spans = parent.spans if parent else self.outside_spans
         if empty:
             step.empty = True
             self._gap_ns += step.gap_ns
             if not parent:
                 self._events = step.events
         else:
-            self.first_numbers.setdefault(step.stage, step.number)
+            if step.stage not in self.first_numbers:
+                self.first_numbers[step.stage] = step.number
             self.next_numbers[step.stage] = step.number + 1
             step.probe_ns, self._probe_ns = self._probe_ns, 0
             if parent:
@@ -140,11 +149,12 @@ class Timeline:
         try:
             self.listeners.call("on_step_end", step)
         finally:
-            self._idle_since_ns = perf_counter_ns()
-            self._probe_ns += self._idle_since_ns - called_ns
+            self._idle_since_ns = idle_ns = perf_counter_ns()
+            self._probe_ns += idle_ns - called_ns
             if parent:
-                parent.since_ns = self._idle_since_ns
-                self._change_phase(parent)
+                parent.since_ns = idle_ns
+                parent.duration_ns -= idle_ns
+                self.change_phase(parent)
 
     def end_guessed_steps(self) -> None:
         stop, self.stop_guessing = self.stop_guessing, None
@@ -172,17 +182,6 @@ class Timeline:
         events = self.step.events if self.step else self._events
         events[event] = events.get(event, 0) + amount
 
-    def push_phase(self, step: OpenStep, phase: Span) -> int:
-        step.phases.append(phase)
-        return self._change_phase(step)
-
-    def pop_phase(self, step: OpenStep, phase: Span) -> int:
-        if step.phases[-1] is phase:
-            step.phases.pop()
-        else:
-            step.phases.remove(phase)
-        return self._change_phase(step)
-
     @never_compiled
     def switch_phase(self, step: OpenStep | None, phase: Span | None) -> None:
         """For hooks that say when a phase starts and not when it ends: end the last such phase, and start `phase`."""
@@ -195,7 +194,7 @@ class Timeline:
             step.phases.remove(last[0])
         if phase:
             step.phases.append(phase)
-        changed_ns = self._change_phase(step)
+        changed_ns = self.change_phase(step)
         step.switched_to = (phase, changed_ns) if phase else None
         if last:
             add_span(step.spans, last[0].name, changed_ns - last[1])
@@ -205,25 +204,22 @@ class Timeline:
             if phase:
                 self.listeners.span_started(phase)
 
-    def _change_phase(self, step: OpenStep) -> int:
+    def change_phase(self, step: OpenStep, pausing: bool = False) -> int:
+        """Call after a change to `step.phases`, or before the step stops running. Returns the time."""
         changed_ns = perf_counter_ns()
         if step is self.step:
-            self._stop_clock(step, changed_ns)
-            innermost = step.phases[-1] if step.phases else None
-            step.phase = innermost.name if innermost else None
-            if now.emitting and innermost:
-                step.end_phase_range = innermost.start_range(step.stage)
+            if phase := step.phase:
+                host_ns, elapsed = step.host_ns, changed_ns - step.since_ns
+                host_ns[phase] = host_ns[phase] + elapsed if phase in host_ns else elapsed
+                if step.end_phase_range:
+                    step.end_phase_range()
+                    step.end_phase_range = None
+            if pausing:
+                return changed_ns
+            step.since_ns = changed_ns
+            step.phase = step.phases[-1].name if step.phases else None
+            if now.emitting and step.phase:
+                step.end_phase_range = step.phases[-1].start_range(step.stage)
             if self.listeners.want_phases:
-                self.listeners.call("on_phase", step, step.phase)
+                self.listeners.phase_changed(step)
         return changed_ns
-
-    @staticmethod
-    def _stop_clock(step: OpenStep, now_ns: int) -> None:
-        elapsed = now_ns - step.since_ns
-        step.since_ns = now_ns
-        step.duration_ns += elapsed
-        if phase := step.phase:
-            step.host_ns[phase] = step.host_ns.get(phase, 0) + elapsed
-            if step.end_phase_range:
-                step.end_phase_range()
-                step.end_phase_range = None

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from torchprobe.events import TRAIN, Listener, Step
@@ -22,12 +24,14 @@ class Windows:
         self.schedule = schedule
         self.steps = schedule.steps
         self.possible = bool(schedule)
+        self.on_possible: Callable[[], None] = lambda: None
         self._due = [time.monotonic() + seconds for _, seconds in schedule.timers]
         self._answers: dict[str, tuple[int, bool]] = {}
 
     def request(self, stage: str, first: int, count: int) -> None:
         self.steps = (*self.steps, Steps(stage, first, first + count))
         self.possible = True
+        self.on_possible()
 
     def wants(self, step: Step) -> bool:
         """The answer for a step stays the same, and a predicate is asked once."""
@@ -83,9 +87,13 @@ class WindowListener(Listener):
         self.run = run
         self._windows = run.windows(self.kind)
         self._window: Window | None = None
+        self._windows.on_possible = partial(run.timeline.listeners.set_asleep, self, False)
 
     def on_step_start(self, step: Step) -> None:
         if not self._windows.possible:
+            self.run.timeline.listeners.set_asleep(self, True)
+            if self._windows.possible:  # a trigger came in between
+                self._windows.on_possible()
             return
         wanted, window = self._windows.wants(step), self._window
         # Training may come back to its window after validation. No other stage is sure to.

@@ -65,7 +65,7 @@ def test_a_misspelt_variable_gets_a_suggestion(monkeypatch, warnings):
         {"ranks": []},
         {"output": "s3://bucket/run"},
         {"listeners": [tp.Listener]},
-        {"logger": object()},
+        {"logger": 3},
         {"peak_flops": "fast"},
         {"start_step": -1},
     ],

@@ -33,9 +33,9 @@ class _Guess:
         self.updated: set[int] = set()
         self.ran_forward = self.ran_backward = self.backward_since_update = False
 
-    def end(self) -> None:
+    def end(self, next_follows: bool) -> None:
         worked = self.updated if self.step.stage == TRAIN else self.ran_forward
-        self.timeline.end(self.step, empty=not worked)
+        self.timeline.end(self.step, not worked, next_follows)
 
 
 class _Busy:
@@ -72,6 +72,9 @@ class StepFinder(Listener):
         self._training_datasets: set[int] = set()
         self._evaluating_iterator: int | None = None
         self._optimizers: set[int] | None = None
+        self._measured: tuple[int, int | None] = 0, None
+        """An iterator's id and length."""
+        self._optimizer = span("optimizer")
         self._forward, self._backward = _Busy(self, "forward"), _Busy(self, "backward")
         self._lone_evaluation = _Busy(self, "forward", lambda _: self._end_validation())
         self._data = _Busy(self, "data", self._after_fetch)
@@ -94,16 +97,16 @@ class StepFinder(Listener):
     def on_close(self) -> None:
         self.remove()
 
-    def end_step(self) -> None:
+    def end_step(self, next_follows: bool = False) -> None:
         self._end_validation()
         train, self._train = self._train, None
         if train and train.timeline is now.timeline:
-            train.end()
+            train.end(next_follows)
 
     def _end_validation(self) -> None:
         validation, self._validation = self._validation, None
         if validation and validation.timeline is now.timeline:
-            validation.end()
+            validation.end(False)
 
     def _is_ours(self) -> bool:
         if self.busy or not (timeline := self._get_timeline()) or get_ident() != now.thread:
@@ -112,10 +115,10 @@ class StepFinder(Listener):
 
     def _begin(self, stage: str) -> _Guess | None:
         timeline = self._get_timeline()
-        step = timeline.begin(stage, guessed=True) if timeline else None
+        step = timeline.begin(stage, None, self, True) if timeline else None
         if not (timeline and step):
             return None
-        step.opened_by, timeline.stop_guessing = self, self.end_step
+        timeline.stop_guessing = self.end_step
         return _Guess(timeline, step)
 
     def begin_step(self) -> _Guess | None:
@@ -135,11 +138,14 @@ class StepFinder(Listener):
         self._end_validation()
         if position == 0:
             self._evaluating_iterator = None
+        if position == 0 or key != self._measured[0]:
+            self._measured = key, loader_length(iterator)
+        exhausted = position == self._measured[1]
         if train and key in train.datasets and train.ran_forward and not (train.ran_backward or train.updated):
             self._evaluating_iterator = key  # its last batch was only evaluated, though nothing said it would be
         if train and ((train.updated and self._ends_steps) or key == self._evaluating_iterator):
-            self.end_step()
-        if position == loader_length(iterator):
+            self.end_step(next_follows=not exhausted)
+        if exhausted:
             return None
         evaluating = key == self._evaluating_iterator or not torch.is_grad_enabled()
         if evaluating or (id(dataset) not in self._training_datasets and self._models_are_in_eval_mode()):
@@ -203,7 +209,7 @@ class StepFinder(Listener):
 
     def _before_update(self, optimizer: Any) -> None:
         if self._is_ours() and (train := self.begin_step()):
-            train.timeline.switch_phase(train.step, span("optimizer"))
+            train.timeline.switch_phase(train.step, self._optimizer)
 
     def _after_update(self, optimizer: Any) -> None:
         train = self._train
@@ -217,7 +223,7 @@ class StepFinder(Listener):
         train.updated.add(key)
         train.backward_since_update = False
         if not train.datasets and self._ends_steps and self._is_complete(train):
-            self.end_step()
+            self.end_step(next_follows=True)
             train.timeline.next_numbers[TRAIN] += repeated  # that step held two updates
             self.begin_step()
 

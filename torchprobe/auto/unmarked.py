@@ -2,7 +2,7 @@
 
 import os
 
-import torch
+from torch.utils.data import get_worker_info
 
 from torchprobe.auto.finder import StepFinder
 from torchprobe.probe import Probe
@@ -27,7 +27,7 @@ class _UnmarkedLoop:
             now.timeline.delegated = True
 
     def _timeline(self) -> Timeline | None:
-        if now.steps_are_marked or torch.utils.data.get_worker_info():
+        if now.steps_are_marked or get_worker_info():
             if not self.finder.busy:
                 self.finder.remove()
             return None

@@ -1,7 +1,5 @@
 """The listeners that a Probe has, given its options."""
 
-import torch
-
 from torchprobe.events import Listener
 from torchprobe.listeners.capture import CaptureWindows
 from torchprobe.listeners.device_timer import DeviceTimer
@@ -24,7 +22,4 @@ def built_in_listeners(options: Options) -> list[Listener]:
         listeners.append(ReadyMadeRanges())
     if any(schedule.slow_stages for schedule in options.schedules.values()):
         listeners.append(SlowSteps())
-    listeners += [MemoryWatcher(), CaptureWindows(), TraceWindows(), DeviceStats()]
-    if torch.backends.cuda.is_built():
-        listeners.append(DeviceTimer())
-    return listeners
+    return [*listeners, MemoryWatcher(), CaptureWindows(), TraceWindows(), DeviceStats(), DeviceTimer()]

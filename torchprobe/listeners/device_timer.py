@@ -2,13 +2,17 @@
 
 import time
 from collections import deque
+from functools import partial
 
 import torch
+from torch.cuda import is_current_stream_capturing
 
 from torchprobe.events import Listener, Step
+from torchprobe.memory import allocator
 from torchprobe.run import Run
 
 _MAX_PENDING_EVENTS = 4096
+_READ_INTERVAL_NS = 25_000_000
 _PATIENCE_AT_CLOSE_SECONDS = 10
 
 
@@ -22,45 +26,54 @@ class DeviceTimer(Listener):
         self._totals: dict[Step, dict[str, int]] = {}
         """For the steps that have been timed from their start without a break."""
         self._stream: torch.cuda.Stream | None = None
+        self._stream_id: int | None = None
+        self._read_due_ns = 0
+        listeners = run.timeline.listeners
+        listeners.set_asleep(self, True)
+        self._wake = partial(listeners.set_asleep, self, False)
+        allocator.when_cuda_starts(self._wake)
 
     def on_step_start(self, step: Step) -> None:
         if (device := self._run.device) is not None:
-            self._stream = torch.cuda.current_stream(device)
+            if (current := torch.accelerator.current_stream(device).stream_id) != self._stream_id:
+                self._stream, self._stream_id = torch.cuda.current_stream(device), current
             self._totals[step] = {}
-            self._mark(step, None)
+            self.on_phase(step, None)
 
-    def on_phase(self, step: Step, phase: str | None) -> None:
-        if self._stream is not None and step in self._totals:
-            self._mark(step, phase)
+    def on_phase(self, step: Step, phase: str | None, ends: bool = False) -> None:
+        if step not in self._totals:
+            return
+        if len(self._marks) >= _MAX_PENDING_EVENTS:
+            self._read_finished_events()
+        if len(self._marks) >= _MAX_PENDING_EVENTS or is_current_stream_capturing():
+            self._give_up_on(step)
+            return
+        event = self._pool.pop() if self._pool else torch.cuda.Event(enable_timing=True)
+        event.record(self._stream)
+        self._marks.append((event, step.parent, phase, step) if ends else (event, step, phase, None))
 
     def on_step_end(self, step: Step) -> None:
-        if step in self._totals:
-            self._mark(step.parent, step.parent.phase if step.parent else None, step)
-        if self._marks:
+        self.on_phase(step, step.parent.phase if step.parent else None, True)
+        # Reading many steps at once is several times cheaper than reading each as it finishes.
+        if step.start_ns + step.duration_ns >= self._read_due_ns and self._marks:
+            self._read_due_ns = step.start_ns + step.duration_ns + _READ_INTERVAL_NS
             self._read_finished_events()
 
     def on_close(self) -> None:
+        allocator.stop_waiting(self._wake)
         # Not synchronize(): after a failed collective the GPU may never finish.
         deadline = time.monotonic() + _PATIENCE_AT_CLOSE_SECONDS
         while self._marks and self._read_finished_events() and self._totals and time.monotonic() < deadline:
             time.sleep(0.001)
 
-    def _mark(self, step: Step | None, phase: str | None, ended: Step | None = None) -> None:
-        if len(self._marks) >= _MAX_PENDING_EVENTS:
-            self._read_finished_events()
-        if len(self._marks) >= _MAX_PENDING_EVENTS or torch.cuda.is_current_stream_capturing():
-            step = ended or step
-            while step:
-                self._totals.pop(step, None)
-                step = step.parent
-            return
-        event = self._pool.pop() if self._pool else torch.cuda.Event(enable_timing=True)
-        event.record(self._stream)
-        self._marks.append((event, step, phase, ended))
+    def _give_up_on(self, step: Step | None) -> None:
+        while step:
+            self._totals.pop(step, None)
+            step = step.parent
 
     def _read_finished_events(self) -> bool:
         """False during graph capture, when events may not be queried."""
-        if torch.cuda.is_current_stream_capturing():
+        if is_current_stream_capturing():
             return False
         marks = self._marks
         while len(marks) > 1 and marks[1][0].query() and marks[0][0].query():

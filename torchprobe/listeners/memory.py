@@ -100,7 +100,7 @@ class _DeviceMemory(Listener, Watch):
             self._measure(step, device)
             if self._is_due(step) and "error" not in step.events:
                 self._take_snapshot(step)
-        if not step.parent:
+        if not (step.parent or step.next_follows):
             self._note((time_ns(), None, None, None))
             if self._watching:  # nothing is measured between steps, where a whole unmarked evaluation may run
                 history.want(self, self._settings)
@@ -118,7 +118,8 @@ class _DeviceMemory(Listener, Watch):
 
     def _measure(self, step: Step, device: int) -> None:
         usage = allocator.usage(device)
-        step.facts.update(allocated_bytes=usage.allocated, reserved_bytes=usage.reserved, peak_bytes=usage.peak)
+        facts = step.facts
+        facts["allocated_bytes"], facts["reserved_bytes"], facts["peak_bytes"], _ = usage
         if usage.retries > self._retries:
             step.events["alloc_retry"] = usage.retries - self._retries
         self._retries = usage.retries

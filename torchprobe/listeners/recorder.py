@@ -2,11 +2,11 @@
 
 import time
 from time import perf_counter_ns
-
-import psutil
+from typing import Any
 
 from torchprobe.events import Listener, Step
 from torchprobe.log import harmless
+from torchprobe.resident import add_resident_bytes
 from torchprobe.run import Run
 from torchprobe.spans import Span
 from torchprobe.torch_private import frames_compiled
@@ -20,7 +20,6 @@ class Recorder(Listener):
         self._steps = run.table("steps")
         self._outside_spans = run.timeline.outside_spans
         self._epoch_offset_ns = time.time_ns() - perf_counter_ns()
-        self._process = psutil.Process()
         self._rss_due_ns = 0
         self._frames_compiled = frames_compiled()
         run.about["span_ns"] = self._cost_of_a_span()
@@ -37,7 +36,7 @@ class Recorder(Listener):
     def on_step_end(self, step: Step) -> None:
         if step.empty:
             return
-        row = {
+        row: dict[str, Any] = {
             "stage": step.stage,
             "step": step.number,
             "start_us": (step.start_ns + self._epoch_offset_ns) // 1000,
@@ -58,7 +57,7 @@ class Recorder(Listener):
                 with harmless("writing the run directory"):
                     _ = self._run.folder  # so that a job killed in its first second leaves a run
             self._rss_due_ns = step.start_ns + _RSS_INTERVAL_NS
-            row["rss_bytes"] = self._process.memory_info().rss
+            add_resident_bytes(row)
         self._steps.append(row)
         if self._outside_spans:
             self._write_outside_spans()

@@ -2,16 +2,18 @@
 
 import time
 
-import psutil
 import torch
 
 from torchprobe import ranges
 from torchprobe.events import Listener, Step
 from torchprobe.log import harmless
+from torchprobe.memory import allocator
+from torchprobe.resident import add_resident_bytes
 from torchprobe.run import Run
 from torchprobe.state import now
 
 _MIN_CPU_INTERVAL_SECONDS = 0.1
+_ALLOCATOR_FIGURES = ("allocated_bytes", "reserved_bytes", "peak_bytes", "alloc_retries")
 
 
 class DeviceStats(Listener):
@@ -19,7 +21,6 @@ class DeviceStats(Listener):
         self._run = run
         self._windows = run.windows("stats")
         self._table = run.table("stats")
-        self._process = psutil.Process()
         self._clocks = time.monotonic(), time.process_time()
         self._cpu_percent: float | None = None
         self._nvml_figures: dict[str, float] | None = None
@@ -42,18 +43,15 @@ class DeviceStats(Listener):
             receive(at_end, step)
 
     def sample(self) -> dict[str, float]:
-        figures: dict[str, float] = {"rss_bytes": self._process.memory_info().rss}
+        figures: dict[str, float] = {}
+        add_resident_bytes(figures)
         wall, cpu = time.monotonic(), time.process_time()
         if self._cpu_percent is None or wall - self._clocks[0] > _MIN_CPU_INTERVAL_SECONDS:
             self._cpu_percent = round(100 * (cpu - self._clocks[1]) / max(wall - self._clocks[0], 1e-9), 1)
             self._clocks = wall, cpu
         figures["cpu_percent"] = self._cpu_percent
         if (device := self._run.device) is not None:
-            allocator = torch.cuda.memory_stats_as_nested_dict(device)
-            figures["allocated_bytes"] = allocator["allocated_bytes"]["all"]["current"]
-            figures["reserved_bytes"] = allocator["reserved_bytes"]["all"]["current"]
-            figures["peak_bytes"] = allocator["allocated_bytes"]["all"]["peak"]
-            figures["alloc_retries"] = allocator["num_alloc_retries"]
+            figures.update(zip(_ALLOCATOR_FIGURES, allocator.usage(device), strict=True))
             if self._nvml_figures is None:
                 self._start_nvml(device)
             figures.update(self._nvml_figures or ())
