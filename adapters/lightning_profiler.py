@@ -29,7 +29,7 @@ class ProbeProfiler(Profiler):
 
     def __init__(self, dirpath: str | Path | None = None, filename: str | None = None, **options: Any) -> None:
         super().__init__(dirpath=dirpath, filename=filename)
-        self._open: list[tuple[str, Callable[..., Any], int]] = []
+        self._open: list[tuple[str, Span, Callable[..., Any], int]] = []
         self._totals: dict[str, list[int]] = {}
         self.callback = ProbeCallback(**options) if options else ProbeCallback.following()
 
@@ -46,16 +46,16 @@ class ProbeProfiler(Profiler):
     def start(self, action_name: str) -> None:
         if not is_dynamo_compiling():
             opened = _span(action_name)
-            self._open.append((action_name, opened.__exit__, perf_counter_ns()))
+            self._open.append((action_name, opened, opened.__exit__, perf_counter_ns()))
             opened.__enter__()
 
     @never_compiled
     def stop(self, action_name: str) -> None:
         # A manual `optimizer_step` that raises is never stopped, so whatever is open inside this action ends with it.
         while not is_dynamo_compiling() and self._open:
-            name, leave, start_ns = self._open.pop()
+            name, opened, leave, start_ns = self._open.pop()
             leave(None, None, None)
-            add_span(self._totals, _span(name).name, perf_counter_ns() - start_ns)
+            add_span(self._totals, opened.name, perf_counter_ns() - start_ns)
             if name == action_name:
                 break
 

@@ -109,7 +109,7 @@ def against_nvtx(where, times):
                 peer,
                 theirs,
                 11 if UNDER_NSYS else ROUNDS,
-                times=times if name == "span" else 2,
+                times=times if name == "span" else None,
             )
 
 

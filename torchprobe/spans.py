@@ -11,7 +11,6 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from operator import attrgetter
 from threading import get_ident
 from time import perf_counter_ns
 from typing import Any, overload
@@ -95,12 +94,11 @@ class Span(Block):
     @never_compiled
     def _exit_timed(self, kind: object, error: object, traceback: object) -> None:
         if get_ident() == now.thread and self._starts:
-            elapsed = perf_counter_ns() - self._starts.pop()
             if total := now.spans.get(self.name):
+                total[1] += perf_counter_ns() - self._starts.pop()
                 total[0] += 1
-                total[1] += elapsed
             else:
-                add_span(now.spans, self.name, elapsed)
+                add_span(now.spans, self.name, perf_counter_ns() - self._starts.pop())
 
     def _has_own_range(self) -> bool:
         return True
@@ -200,7 +198,7 @@ def _choose_methods() -> None:
         elif now.timeline:
             methods = kind._enter_timed, kind._exit_timed
         elif now.emitting:
-            methods = property(attrgetter("_push")), kind._exit_nvtx
+            methods = kind._push, kind._exit_nvtx  # the slot itself, so that entering runs no Python
         else:
             methods = type(None), "".format  # C callables that take what `with` passes and return something false
         kind.__enter__, kind.__exit__ = methods
@@ -253,10 +251,13 @@ def span(name: Any = None, domain: Any = None, color: Any = None, category: Any 
     """
     if is_dynamo_compiling():
         return name if callable(name) else nullcontext()
-    if domain is None and color is None and category is None and name in _plain:
-        return _plain[name] if payload is None else _plain[name]._with_payload(payload)
-    if payload is None and (cached := _cache.get((name, domain, color, category))):
-        return cached
+    try:
+        if domain is None and color is None and category is None:
+            return _plain[name] if payload is None else _plain[name]._with_payload(payload)
+        cached = _cache[name, domain, color, category]
+        return cached if payload is None else cached._with_payload(payload)
+    except KeyError:
+        pass
     if name is None:
         return partial(span, domain=domain, color=color, category=category, payload=payload)
     if callable(name) or isinstance(name, classmethod):
