@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from made_snapshots import MIB, block, entry, frames, free, leaking, oom, saved, segment, snapshot
-from support import OUTSIDE_DATA, lacking, python
+from support import OUTSIDE_DATA, python
 
 from torchprobe.analysis.snapshot import analyse_snapshot
 from torchprobe.analysis.snapshot.growth import Trend, steady_growth
@@ -27,7 +27,7 @@ def analysed(content):
 @pytest.mark.parametrize("name", ["legacy_history", "no_trace", "train_small", "expandable_xl_fwd"])
 def test_snapshots_from_real_gpus(name):
     if not OUTSIDE_DATA.exists():
-        lacking("the files recorded on real GPUs")
+        pytest.skip("needs the snapshots recorded on real GPUs")
     path = OUTSIDE_DATA / f"{name}.pickle"
     expected = json.loads((OUTSIDE_DATA / "expected.json").read_text())[path.name]
 

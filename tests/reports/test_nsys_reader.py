@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import OUTSIDE_DATA, environment, lacking, script
+from support import OUTSIDE_DATA, environment, script
 from synthetic_captures import execute, write_export
 from synthetic_runs import report_json, report_text, steps, write_run
 
@@ -24,7 +24,7 @@ def by_name(report, *keys):
 @pytest.mark.parametrize("name", ["mlp_5steps.sqlite", "ddp_nccl.sqlite"])
 def test_captures_from_real_gpus_match_exactly(name):
     if not (OUTSIDE_DATA / name).exists():
-        lacking(f"{OUTSIDE_DATA / name}")
+        pytest.skip("needs the captures recorded on real GPUs")
     expected = json.loads((OUTSIDE_DATA / "expected.json").read_text())[name]
     report = report_json(OUTSIDE_DATA / name)
     found = {entry["name"]: entry for entry in report["ranges"]}

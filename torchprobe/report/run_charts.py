@@ -6,9 +6,10 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from torchprobe.analysis.run.columns import MEMORY
+from torchprobe.analysis.run.finding import where
 from torchprobe.analysis.run.job import RunAnalysis
 from torchprobe.analysis.run.series import MAX_POINTS
-from torchprobe.analysis.run.timing import PARTS
+from torchprobe.analysis.run.timing import GAP, PARTS
 
 from .charts import ALERT, COLORS, GREY, chart
 from .run_tables import part_label
@@ -76,28 +77,37 @@ def rank_chart(analysis: RunAnalysis) -> Markup | None:
     if len(analysis.series) < 2:
         return None
     ranks, all_series = list(analysis.series), list(analysis.series.values())
+    straggler = next((found for found in analysis.report["findings"] if found["kind"] == "straggler"), None)
+    if straggler:
+        part = GAP if straggler.get("between_steps") else PARTS.index(straggler["phase"])
+        what, times = where(part), [s.parts_ms[part] for s in all_series]
+    else:  # ranks mostly wait for each other in backward
+        what, times = "outside backward", [s.own_work_ms for s in all_series]
     first, last = min(s.edges[0] for s in all_series), max(s.edges[-1] for s in all_series)
     columns = int(np.clip(last - first, 1, MAX_POINTS))
     steps = first + (np.arange(columns) + 0.5) * (last - first) / columns
     heat = np.array(
-        [np.pad(s.own_work_ms, 1, constant_values=np.nan)[np.searchsorted(s.edges, steps, "right")] for s in all_series]
+        [
+            np.pad(ms, 1, constant_values=np.nan)[np.searchsorted(s.edges, steps, "right")]
+            for s, ms in zip(all_series, times, strict=True)
+        ]
     )
     # The slowest of each group, so that one slow rank in a thousand still shows.
     group = -(-len(ranks) // MAX_HEAT_ROWS)
     heat = np.fmax.reduceat(heat, np.arange(0, len(ranks), group))
-    typical = [np.median(s.own_work_ms) for s in all_series]
+    typical = [np.median(ms) for ms in times]
     ceiling = float(max(1.2 * max(typical), 2 * np.median(typical))) or 1
 
     def draw(axes: Axes) -> None:
         extent = (first, last + 0.01, len(heat) - 0.5, -0.5)
         image = axes.imshow(heat, aspect="auto", interpolation="none", cmap="YlOrRd", clim=(0, ceiling), extent=extent)
-        axes.figure.colorbar(image, label="ms outside backward", pad=0.01, extend="max")
+        axes.figure.colorbar(image, label=f"ms {what}", pad=0.01, extend="max")
         ticks = range(0, len(heat), -(-len(heat) // 8))
         axes.set_yticks(ticks, [str(ranks[tick * group]) for tick in ticks])
         axes.set_ylabel("rank" if group == 1 else f"rank, slowest of each {group}")
         _label_steps(axes, analysis)
 
-    return chart(draw, "Time outside backward, by rank and step", height=min(1.6 + 0.08 * len(heat), 4))
+    return chart(draw, f"Time {what}, by rank and step", height=min(1.6 + 0.08 * len(heat), 4))
 
 
 def memory_chart(analysis: RunAnalysis) -> Markup | None:
