@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from time import perf_counter_ns
@@ -12,6 +13,7 @@ from torchprobe.adapters.lightning_bases import Profiler
 from torchprobe.adapters.lightning_callback import ProbeCallback
 from torchprobe.adapters.lightning_private import trainer_of
 
+from torchprobe.blocks import Manager
 from torchprobe.log import harmless
 from torchprobe.spans import Span, span
 from torchprobe.timeline import add_span
@@ -22,6 +24,24 @@ from torchprobe.torch_private import never_compiled
 def _span(action: str) -> Span:
     name = re.sub(r"\{.*\}", "", action)  # a callback's settings
     return span(name, domain="checkpoint" if name == "save_checkpoint" else None)
+
+
+class _Action:
+    """Cheaper than the generator that Lightning's own `profile` makes for every hook."""
+
+    __slots__ = ("_name", "_profiler")
+
+    def __init__(self, profiler: "ProbeProfiler", name: str) -> None:
+        self._profiler, self._name = profiler, name
+
+    @never_compiled
+    def __enter__(self) -> str:
+        self._profiler.start(self._name)
+        return self._name
+
+    @never_compiled
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._profiler.stop(self._name)
 
 
 class ProbeProfiler(Profiler):
@@ -41,6 +61,10 @@ class ProbeProfiler(Profiler):
         self._totals.clear()
         with harmless("adding a ProbeCallback"):
             self.callback.add_to(trainer_of(self))
+
+    @never_compiled
+    def profile(self, action_name: str) -> Manager:
+        return nullcontext() if is_dynamo_compiling() else _Action(self, action_name)
 
     @never_compiled
     def start(self, action_name: str) -> None:

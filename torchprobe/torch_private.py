@@ -32,7 +32,7 @@ def transparent_wrapper(function: Function) -> Function:
 
 def keep_optimizer_hooks_eager() -> None:
     """Dynamo breaks the graph at every `optimizer.step`, and would then trace the frame that only calls the hooks."""
-    transparent_wrapper(torch.optim.Optimizer.profile_hook_step(print))
+    transparent_wrapper(torch.optim.Optimizer.profile_hook_step(lambda: None))
 
 
 def frames_compiled() -> int:

@@ -2,6 +2,7 @@
 
 from torchprobe.events import Listener
 from torchprobe.listeners.capture import CaptureWindows
+from torchprobe.listeners.cycles import CycleFinder
 from torchprobe.listeners.device_timer import DeviceTimer
 from torchprobe.listeners.garbage import GarbageCollections
 from torchprobe.listeners.memory import MemoryWatcher
@@ -22,4 +23,6 @@ def built_in_listeners(options: Options) -> list[Listener]:
         listeners.append(ReadyMadeRanges())
     if any(schedule.slow_stages for schedule in options.schedules.values()):
         listeners.append(SlowSteps())
+    if options.memory and options.memory.cycles:
+        listeners.append(CycleFinder())
     return [*listeners, MemoryWatcher(), CaptureWindows(), TraceWindows(), DeviceStats(), DeviceTimer()]

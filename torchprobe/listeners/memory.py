@@ -25,17 +25,11 @@ class MemoryWatcher(Listener):
     def on_start(self, run: Run) -> None:
         self._run = run
         self._started = False
-        if run.options.memory and run.options.memory.cycles:
-            from torchprobe.listeners.cycles import CycleFinder
-
-            self._add(CycleFinder())
         allocator.when_cuda_starts(self._start)
 
     def _start(self) -> None:
         self._started = True
-        self._add(_DeviceMemory())
-
-    def _add(self, listener: Listener) -> None:
+        listener = _DeviceMemory()
         self._run.timeline.listeners.add(listener)
         listener.on_start(self._run)
 
