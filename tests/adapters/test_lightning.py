@@ -145,11 +145,11 @@ def test_the_profiler_makes_every_hook_a_span(beside_callback):
 
     callbacks = [ProbeCallback(output="run")] if beside_callback else []
     options = {} if beside_callback else {"output": "run"}
-    profiler = ProbeProfiler(dirpath=f"memory://{beside_callback}", filename="hooks", **options)
+    profiler = ProbeProfiler(dirpath=(url := Path("logs").absolute().as_uri()), filename="hooks", **options)
     L.Trainer(max_epochs=1, logger=False, profiler=profiler, callbacks=callbacks, **QUIET).fit(Task(), loader(3))
     assert [row["step"] for row in rows("run")] == [0, 1, 2]
     assert rows("run")[1]["spans"]["[Strategy]SingleDeviceStrategy.training_step"][0] == 1
-    with fsspec.open(f"memory://{beside_callback}/fit-hooks.txt", "r") as file:
+    with fsspec.open(f"{url}/fit-hooks.txt", "r") as file:
         summary = file.read()
     assert (
         "[LightningModule]Task.optimizer_step" in summary and "[Callback]ModelCheckpoint.on_train_batch_end" in summary
@@ -213,7 +213,7 @@ VARIANTS = {
 FIT = """
     from torchprobe.adapters.lightning import ProbeCallback
     def fit(task, checkpoint=None, **settings):
-        trainer = L.Trainer(max_steps=10, callbacks=[ProbeCallback()], **QUIET, **settings)
+        trainer = L.Trainer(max_steps=20, callbacks=[ProbeCallback()], **QUIET, **settings)
         trainer.fit(task, make_loader(30), ckpt_path=checkpoint)
 """
 

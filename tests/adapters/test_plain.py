@@ -89,7 +89,8 @@ def test_copies_are_inert_and_hold_nothing_of_ours():
         assert b"torchprobe" not in saved.getvalue()
         for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
             assert one_step(lambda twin=twin: twin(torch.ones(4))) == {}
-        assert torch.jit.script(model.block)(torch.ones(4)).sum() == model(torch.ones(4))
+        if hasattr(torch.jit, "script"):  # gone in torch 2.16
+            assert torch.jit.script(model.block)(torch.ones(4)).sum() == model(torch.ones(4))
         copy.deepcopy(handle).remove()
         assert one_step(lambda: model(torch.ones(4)))["forward"] == 1
 

@@ -1,5 +1,7 @@
 """Whatever fails on our side, training ends with the same loss and exit code, and there is one warning."""
 
+import re
+
 import pytest
 from loops import MODEL, every_loop
 from support import python, rows, script, warnings_in
@@ -31,7 +33,7 @@ LOGGER = "options['logger'] = type('Mine', (), dict(log_metrics=misbehave))()"
 FAULTS = {
     "full disk": (
         "import resource\ndef at_step_five(): resource.setrlimit(resource.RLIMIT_FSIZE, (0, -1))",
-        "File too large",
+        "is the disk full|File too large",
     ),
     "unwritable folder": ("open('file', 'w'); options['output'] = 'file/run'", "Not a directory"),
     "vanished folder": (
@@ -55,7 +57,7 @@ def test_a_fault(loop, fault):
         script(MODEL, loop, SAME_LOSS_THEN_EXIT.format(fault=source)), code=42, env={"CUDA_VISIBLE_DEVICES": ""}
     )
     [warning] = warnings_in(done.stderr)
-    assert words in warning and "Traceback" not in done.stderr
+    assert re.search(words, warning) and "Traceback" not in done.stderr
     if "disk" not in fault and "folder" not in fault:
         assert len(rows("run")) == 12
 

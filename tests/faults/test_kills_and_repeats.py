@@ -104,16 +104,18 @@ def test_runs_in_a_row_nested_and_left_unclosed_as_in_a_notebook(loop):
 
 def test_host_memory_is_flat_over_a_long_run_whose_span_names_never_repeat():
     source = """
-        import psutil, sys, torchprobe as tp
+        import sys, time, torchprobe as tp
         steps, sizes = int(sys.argv[1]), []
         with tp.Probe(output="run") as probe:
             for step in probe.steps(range(steps)):
                 with tp.span("forward"), tp.span(f"name {step}"): pass
-                if step % (steps // 20) == 0: sizes.append(psutil.Process().memory_info().rss)
-        print(max(sizes[10:]) - max(sizes[:10]))
+                if step in (steps // 5, steps - 1):
+                    time.sleep(3)  # for the rows to be written
+                    sizes.append(sys.getallocatedblocks())
+        print(sizes[1] - sizes[0])
     """
     steps = int(os.environ.get("LONG_RUN_STEPS", 500_000))
-    assert int(python(script(source), steps, timeout=None).stdout) < 25 * 2**20
+    assert int(python(script(source), steps, timeout=None).stdout) < 20_000
     with open("run/rank0/steps.0.jsonl") as file:
         assert sum(1 for _ in file) == steps and len(list(Path("run").rglob("*.*"))) == 3
 

@@ -5,7 +5,6 @@ import json
 import threading
 from pathlib import Path
 
-import fsspec
 import pandas
 import pytest
 from support import python, script
@@ -87,10 +86,9 @@ def test_wandb_offline_keeps_its_own_step(through_lightning):
 
 
 def test_a_url_gets_metrics_and_a_gzipped_copy():
-    train("memory://store", trace=tp.Trace("1", compress=True))
-    store = fsspec.filesystem("memory")
-    assert gzip.decompress(store.cat(f"/store/{TRACE}.gz")) == Path("run/rank0/trace-train-1.json").read_bytes()
-    assert [json.loads(line)["step"] for line in store.cat("/store/metrics.jsonl").splitlines()] == [0, 2, 4]
+    train(Path("store").absolute().as_uri(), trace=tp.Trace("1", compress=True))
+    assert gzip.decompress(Path(f"store/{TRACE}.gz").read_bytes()) == Path("run/rank0/trace-train-1.json").read_bytes()
+    assert [json.loads(line)["step"] for line in Path("store/metrics.jsonl").read_text().splitlines()] == [0, 2, 4]
 
 
 class Client:

@@ -71,7 +71,7 @@ def test_a_run_that_never_trains_is_judged_on_its_longest_stage():
 def test_a_run_of_very_few_steps_says_so(count):
     text = report_text(write_run(steps(count)), "page.html")
     assert ("steady state is not judged" if count else "No step has been recorded") in text
-    assert closing_summary(Path("run")).endswith("Next: torchprobe report run")
+    assert closing_summary(Path("run")).endswith("Next: torchprobe report run") == bool(count)
 
 
 def test_a_ranks_folder_and_the_folder_of_runs_are_understood():

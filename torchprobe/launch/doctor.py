@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from torchprobe import __version__
-from torchprobe.launch.nsys import HOW_TO_INSTALL, writes_reports_promptly
+from torchprobe.launch.nsys import HOW_TO_INSTALL, version_of, writes_reports_promptly
 from torchprobe.options import PREFIX
 
 OK, ABSENT, FAILED = "ok", "--", "FAIL"
@@ -59,9 +59,8 @@ def _nsys() -> Iterator[Check]:
     if not nsys:
         yield ABSENT, "nsys", f"not on PATH, so --capture is unavailable. {HOW_TO_INSTALL}"
         return
-    version = subprocess.run([nsys, "--version"], capture_output=True, text=True).stdout.strip()
     late = "" if writes_reports_promptly(nsys) else ". Its reports appear at exit; from 2026.1, as each window closes"
-    yield OK, "nsys", version + late
+    yield OK, "nsys", version_of(nsys) + late
     with tempfile.TemporaryDirectory() as scratch:
         yield _one_step_capture(Path(scratch))
 

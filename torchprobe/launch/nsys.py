@@ -1,6 +1,7 @@
 """The nsys command line."""
 
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Sequence
@@ -30,10 +31,13 @@ def find_nsys() -> str:
     raise InputError(f"--capture needs nsys, which is not on PATH. {HOW_TO_INSTALL}")
 
 
+def version_of(nsys: str) -> str:
+    return subprocess.run([nsys, "--version"], capture_output=True, text=True).stdout.strip()
+
+
 def writes_reports_promptly(nsys: str) -> bool:
     """Since 2026.1 a report can be whole as its window closes. Earlier versions write them all at exit."""
-    help_text = subprocess.run([nsys, "profile", "--help"], capture_output=True, text=True, env=minimal_environment())
-    return "sync'" in help_text.stdout
+    return any(int(year) >= 2026 for year in re.findall(r"version (\d{4})\.", version_of(nsys)))
 
 
 def minimal_environment() -> dict[str, str]:

@@ -1,6 +1,8 @@
 """Runs `torch.profiler` on the `trace` schedule, and puts our spans into its traces."""
 
+import errno
 import shlex
+from pathlib import Path
 
 import torch
 from torch.profiler import ProfilerActivity, record_function
@@ -58,8 +60,14 @@ class TraceWindows(WindowListener):
             acc_events=True,  # there is one cycle, and torch warns about it otherwise
         )
 
+        def export(path: Path) -> None:
+            profiler.export_chrome_trace(str(path))
+            if not path.exists():  # Kineto only logs its failures, and leaves what it had written
+                path.with_name(f"{path.name}.tmp").unlink(missing_ok=True)
+                raise OSError(errno.EIO, "the trace could not be written; is the disk full?")
+
         def save() -> None:
-            path = run.save(f"trace-{window.label}.json", lambda partial: profiler.export_chrome_trace(str(partial)))
+            path = run.save(f"trace-{window.label}.json", export)
             say(f"trace ready, for Perfetto or chrome://tracing: {shlex.quote(str(path))}")
 
         self._profiling = run_in_slot("the `trace` window", profiler, save)

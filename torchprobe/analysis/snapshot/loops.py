@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from itertools import groupby, takewhile
+from itertools import groupby, pairwise, takewhile
 from typing import NamedTuple
 
 from .history import Allocation, History
@@ -69,7 +69,9 @@ def _runs_steps(stacks: list[Stack], body: list[Allocation], weights: int, grad_
     # One pass through a model calls each layer once, and each has weights of its own.
     calls = _calls_of_layers(body)
     model_ran_again = calls > weights
-    kept_share = sum(item.size for item in body if item.freed is None) / sum(item.size for item in body)
+    kept_share = sum(item.size for item in body if item.freed is None) / (
+        sum(item.size for item in body) - _workspace(body)
+    )
     inference = kept_share < _KEPT_BY_AUTOGRAD if grad_enabled is None else not grad_enabled
 
     if any(_is_own_forward(frame) for frame in around):
@@ -78,6 +80,18 @@ def _runs_steps(stacks: list[Stack], body: list[Allocation], weights: int, grad_
         return model_ran_again or inference or (not calls and not any(frame.calls_module for frame in around))
     several_lines = len({stack.site for stack in stacks}) > 1
     return True if several_lines and any(item.freed is not None for item in body) else None
+
+
+def _workspace(body: list[Allocation]) -> int:
+    """What convolutions took and gave back within one call. It says nothing about what autograd keeps."""
+    calls = [list(items) for _, items in groupby(body, key=lambda item: item.stack)]
+    return sum(
+        item.size
+        for call, following in pairwise(calls)
+        if any(frame.within("nn/modules/conv.py") for frame in call[0].stack.frames)
+        for item in call
+        if item.freed is not None and item.freed < following[0].born
+    )
 
 
 def _calls_of_layers(body: list[Allocation]) -> int:
