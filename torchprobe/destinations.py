@@ -40,7 +40,9 @@ def _append_under(url: str) -> SendMetrics:
     def send(metrics: dict[str, float], step: int) -> None:
         import fsspec
 
-        with fsspec.open(posixpath.join(url, "metrics.jsonl"), "a", expand=False) as file:
+        filesystem, root = fsspec.core.url_to_fs(url)
+        filesystem.makedirs(root, exist_ok=True)
+        with filesystem.open(posixpath.join(root, "metrics.jsonl"), "a") as file:
             file.write(json.dumps({"format": FORMAT, "step": step, **metrics}) + "\n")
 
     return send
