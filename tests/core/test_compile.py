@@ -81,7 +81,7 @@ def test_a_graph_break_inside_a_span_costs_nothing_more():
                 compiled(torch.ones(2))
         return graphs
 
-    assert graphs_with(tp.span) == graphs_with(contextlib.nullcontext)
+    assert graphs_with(tp.span) == graphs_with(lambda _: contextlib.nullcontext())
 
 
 def train(how, hook, hook_after):
