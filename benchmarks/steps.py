@@ -5,7 +5,8 @@ import random
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack, closing
+import time
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from harness import SIMULATOR, TRACEML, has_gpu, print_row
@@ -28,6 +29,7 @@ class Loop:
             "python": [sys.executable, LOOPS],
             "torchprobe": [sys.executable, "-m", "torchprobe", "run", LOOPS],
             "traceml": [
+                sys.executable,
                 TRACEML,
                 "run",
                 LOOPS,
@@ -39,8 +41,15 @@ class Loop:
         simulator = [SIMULATOR] if device == "cuda" and not has_gpu() else []
         environment = {**os.environ, **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})}
         self.process = subprocess.Popen([*simulator, *start, way, device, pipe], env=environment, stdout=sys.stderr)
-        self.asks, self.answers = open(f"{pipe}.asks", "w"), open(f"{pipe}.answers")  # noqa: SIM115
+        self.asks, self.answers = self.open_once_heard(f"{pipe}.asks"), open(f"{pipe}.answers")  # noqa: SIM115
         self.block()
+
+    def open_once_heard(self, pipe):
+        while self.process.poll() is None:
+            with suppress(OSError):  # nobody is reading yet
+                return open(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK), "w")
+            time.sleep(0.1)
+        sys.exit(f"{self.process.args} did not start")
 
     def block(self):
         print(file=self.asks, flush=True)

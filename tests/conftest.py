@@ -6,10 +6,14 @@ from hypothesis import HealthCheck, settings
 from support import has_gpu, lacking
 
 settings.register_profile(
-    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    max_examples=int(os.environ.get("FUZZ_EXAMPLES", 100)),
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
-settings.register_profile("long", settings.get_profile("quick"), max_examples=20_000)
-settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
