@@ -1,4 +1,4 @@
-"""Whatever the files hold, a reader gives a report or one line. HYPOTHESIS_PROFILE=long tries many more."""
+"""Whatever the files hold, a reader gives a report or one line. FUZZ_EXAMPLES sets how many are tried."""
 
 import json
 import shutil
