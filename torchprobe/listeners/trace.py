@@ -2,6 +2,7 @@
 
 import errno
 import shlex
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -61,8 +62,9 @@ class TraceWindows(WindowListener):
         )
 
         def export(path: Path) -> None:
-            profiler.export_chrome_trace(str(path))
-            if not path.exists():  # Kineto only logs its failures, and leaves what it had written
+            with suppress(RuntimeError):  # how a failure shows in torch 2.16; earlier versions only log it
+                profiler.export_chrome_trace(str(path))
+            if not path.exists():
                 path.with_name(f"{path.name}.tmp").unlink(missing_ok=True)
                 raise OSError(errno.EIO, "the trace could not be written; is the disk full?")
 
