@@ -21,6 +21,7 @@ from torchprobe import __version__, ranks
 from torchprobe.events import Step
 from torchprobe.files import FORMAT, RUNS_FOLDER, save_new
 from torchprobe.log import harmless, warn_once
+from torchprobe.memory import allocator
 from torchprobe.options import Options
 from torchprobe.ranges import profiler_attached
 from torchprobe.timeline import Timeline
@@ -100,7 +101,7 @@ class Run:
         """The GPU on which the job holds memory. The current device may be one that it has never touched."""
         if self._device is None and torch.cuda.is_initialized():
             for index in (torch.cuda.current_device(), *range(torch.cuda.device_count())):
-                if torch.cuda.memory_stats_as_nested_dict(index)["reserved_bytes"]["all"]["current"]:
+                if allocator.usage(index).reserved:
                     self._device = index
                     break
         return self._device
