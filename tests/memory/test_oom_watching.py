@@ -320,7 +320,7 @@ def test_only_the_jobs_own_device_is_touched_and_nothing_waits_for_it():
 
 @pytest.mark.cuda
 def test_backward_fails_while_another_thread_allocates():
-    run_on_cuda(
+    done = run_on_cuda(
         """
         done = threading.Event()
 
@@ -340,6 +340,7 @@ def test_backward_fails_while_another_thread_allocates():
     )
 
     assert only_report("out")["findings"][0]["line"] == line_of("backward()")
+    assert "record_function.cpp" not in done.stderr  # one thread started the history, and another stopped it
 
 
 def test_without_cuda_a_watch_does_nothing_and_compiles_away():

@@ -81,7 +81,10 @@ def history_is_on() -> bool:
 
 def start_history(stacks: str, max_entries: int) -> None:
     """Any earlier trace is dropped. Frees get no stacks of their own, which saves a third of the cost."""
-    torch.cuda.memory._record_memory_history("all", "alloc", stacks, max_entries, clear_history=True)
+    # Annotations are otherwise tied to this thread, and another that stops the history could not remove them.
+    torch.cuda.memory._record_memory_history(
+        "all", "alloc", stacks, max_entries, clear_history=True, global_record_annotations=True
+    )
 
 
 def stop_history() -> None:

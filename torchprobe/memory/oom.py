@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from .journal import Journal
 # The last error of all, if the job never recovered from it, is saved at exit whatever the count.
 _LIMIT_AT_ONCE, _LIMIT_ON_RAISING, _LIMIT_ON_CLOSING = 3, 4, 5
 _SOME_ERROR = -1
+_AUTOGRAD_GRACE_SECONDS = 0.2
 
 
 class Watch:
@@ -116,6 +118,8 @@ class _Watches:
                 self._save(incident, _LIMIT_AT_ONCE)
                 for watch in self._open:
                     watch.alarm()
+                if allocator.in_backward():
+                    _yield_to_autograd_at_exit(os.getpid())
 
     def raised(self, error: BaseException) -> None:
         """An exception is leaving a step or a watched block."""
@@ -178,3 +182,12 @@ def _observe(device: int, request: int, capacity: int, free: int) -> None:
 @cache
 def _save_at_exit(pid: int) -> None:
     Finalize(None, watches.save_last, exitpriority=0)  # unlike atexit, this also runs in a forked worker
+
+
+@cache
+def _yield_to_autograd_at_exit(pid: int) -> None:
+    """PyTorch aborts if its autograd thread is still dropping a failed graph when Python shuts down.
+
+    Our snapshot has just used up that thread's share of the CPU, so on a busy machine it is likely to be late.
+    """
+    Finalize(None, time.sleep, args=(_AUTOGRAD_GRACE_SECONDS,), exitpriority=0)
