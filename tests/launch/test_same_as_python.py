@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 from pathlib import Path
 
 import psutil
@@ -125,7 +126,8 @@ def test_sigterm_ends_a_job_that_is_stuck_outside_python_and_not_one_whose_child
 
 
 @pytest.mark.nsys
-def test_the_scripts_own_handlers_get_each_signal_once():
+@pytest.mark.parametrize("to_all", [False, True], ids=["to the group", "to every process"])
+def test_the_scripts_own_handlers_get_each_signal_once(to_all):
     handlers = """
         import signal
         def handle(number, frame):
@@ -137,7 +139,12 @@ def test_the_scripts_own_handlers_get_each_signal_once():
     with running("-m", "torchprobe", "run", "--capture=2:8", "--output=run", path) as process:
         wait_until(Path("job.pid").exists)
         for number in (signal.SIGUSR1, signal.SIGHUP, signal.SIGTERM):
-            os.killpg(process.pid, number)
+            time.sleep(1)  # for a second copy of the last to arrive
+            if to_all and number != signal.SIGTERM:
+                for member in reversed(everything_under(process)):
+                    member.send_signal(number)
+            else:
+                os.killpg(process.pid, number)
             wait_until(lambda number=number: f"got {number:d}\n" in Path("stderr.txt").read_text())
         assert process.wait() == 9
     assert Path("stderr.txt").read_text().count("got ") == 3 and len(captured_numbers()) == 1

@@ -6,14 +6,18 @@ It runs as a bare script in the session's folder, so it uses the standard librar
 import fcntl
 import json
 import os
+import re
 import signal
 import socket
+import subprocess
 import threading
+import time
 from contextlib import suppress
 from typing import Any
 
 MAX_FILES = 250
 _SEARCH_PATHS = ("LD_PRELOAD", "LD_LIBRARY_PATH")
+_BROADCAST_SECONDS = 0.2
 
 
 def _job_environment(job: dict[str, Any]) -> dict[str, str]:
@@ -41,9 +45,42 @@ def _become(job: dict[str, Any], files: list[int]) -> None:
     os.execve(job["command"][0], job["command"], environment)
 
 
-def _die_with(supervisor: socket.socket, job_pid: int) -> None:
+class _Witness:
+    """An idle sibling of the job. Only a signal to every process reaches it, and that one the job has had too.
+
+    It is not Python, so that no `pkill` meant for the job finds it. It inherits our mask, so its signals stay pending.
+    """
+
+    def __init__(self) -> None:
+        self._heard = 0
+        self._start()
+
+    def _start(self) -> None:
+        self._process = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env={})
+
+    def heard(self, number: int) -> bool:
+        """True once for each time."""
+        # If it is lost, signals may arrive twice, which is better than not at all.
+        with suppress(OSError, IndexError), open(f"/proc/{self._process.pid}/status") as status:
+            if pending := int(re.findall(r"ShdPnd:\s*(\w+)", status.read())[0], 16):
+                self._heard |= pending
+                self._process.kill()
+                self._process.communicate()
+                self._start()
+        bit = self._heard & (1 << (number - 1))
+        self._heard ^= bit
+        return bool(bit)
+
+
+def _relay_signals(supervisor: socket.socket, job_pid: int, group_signals: list[int], witness: _Witness) -> None:
+    """The job ends if the supervisor does."""
     with suppress(OSError):
-        supervisor.recv(1)
+        while numbers := supervisor.recv(256):
+            time.sleep(_BROADCAST_SECONDS)  # a scheduler signals the processes one by one
+            for number in numbers:
+                with suppress(ProcessLookupError):
+                    if not witness.heard(number):
+                        (os.killpg if number in group_signals else os.kill)(job_pid, number)
     os.killpg(job_pid, signal.SIGKILL)
 
 
@@ -55,14 +92,15 @@ def main() -> None:
     for file in files:
         os.set_inheritable(file, False)
     job = json.loads(supervisor.makefile().readline())
+    witness = _Witness()
     pid = os.fork()
     if not pid:
         _become(job, files)
     for file in files:
         os.close(file)
-    threading.Thread(target=_die_with, args=(supervisor, pid), daemon=True).start()
+    threading.Thread(target=_relay_signals, args=(supervisor, pid, job["group_signals"], witness), daemon=True).start()
     with suppress(OSError):
-        supervisor.sendall(b"%d\n" % pid)
+        supervisor.sendall(b"\n")
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     with suppress(OSError):
         supervisor.sendall(b"%d\n" % status)

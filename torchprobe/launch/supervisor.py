@@ -73,22 +73,22 @@ class _SignalRelay:
         self.ignored = [
             number for number in _GROUP_SIGNALS + _PROCESS_SIGNALS if signal.getsignal(number) == signal.SIG_IGN
         ]
-        self._pid: int | None = None
+        self._stub: socket.socket | None = None
         self._waiting: list[int] = []
         for number in _GROUP_SIGNALS + _PROCESS_SIGNALS:
             signal.signal(number, self._relay)
 
-    def send_to(self, pid: int | None) -> None:
-        self._pid = pid
-        while pid and self._waiting:
+    def send_through(self, connection: socket.socket | None) -> None:
+        self._stub = connection
+        while connection and self._waiting:
             self._relay(self._waiting.pop(0), None)
 
     def _relay(self, number: int, frame: object) -> None:
-        if not self._pid:
+        if not self._stub:
             self._waiting.append(number)
             return
-        with suppress(ProcessLookupError):
-            (os.killpg if number in _GROUP_SIGNALS else os.kill)(self._pid, number)
+        with suppress(OSError):
+            self._stub.send(bytes([number]))
         if number == signal.SIGTSTP:
             os.kill(os.getpid(), signal.SIGSTOP)
 
@@ -131,14 +131,16 @@ def supervise(command: Sequence[str], nsys_args: Sequence[str]) -> NoReturn:
         "session_variable": SESSION_VARIABLE,
         "files": files,
         "ignored_signals": relay.ignored,
+        "group_signals": _GROUP_SIGNALS,
     }
     connection = listener.accept()[0]
     socket.send_fds(connection, [b"."], files)
     connection.sendall(json.dumps(job).encode() + b"\n")
     replies = connection.makefile()
-    relay.send_to(int(replies.readline()))
+    replies.readline()  # the job has started
+    relay.send_through(connection)
     status = int(replies.readline() or -signal.SIGKILL)
-    relay.send_to(None)
+    relay.send_through(None)
     keeper.wait()
     _exit_like(status)
 
