@@ -2,26 +2,10 @@ import importlib.util
 
 import pytest
 import torch
-from loops import PHASES, Diary
+from loops import HUGGING_FACE, PHASES, Diary
 from support import python, rows, script, torchprobe
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-HUGGING_FACE = """
-import sys, torch, transformers
-def train(callbacks, steps, resume=None):
-    transformers.set_seed(0)
-    config = transformers.GPT2Config(vocab_size=32, n_positions=8, n_embd=8, n_layer=1, n_head=1)
-    model = transformers.GPT2LMHeadModel(config)
-    data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(32, (16, 8))]
-    settings = transformers.TrainingArguments(
-        "out", max_steps=steps, per_device_train_batch_size=2, per_device_eval_batch_size=8,
-        gradient_accumulation_steps=2,
-        eval_strategy="steps", eval_steps=3, save_steps=6, report_to=[], disable_tqdm=True, use_cpu=True,
-    )
-    trainer = transformers.Trainer(model, settings, train_dataset=data, eval_dataset=data, callbacks=callbacks)
-    return trainer.train(resume).training_loss
-"""
 
 
 def test_the_hugging_face_trainer_with_accumulation_evaluation_and_a_resume():

@@ -4,8 +4,8 @@ import socket
 from pathlib import Path
 
 import pytest
-from loops import LIGHTNING_TASK, MODEL, PHASES, captured_steps, captures, during
-from support import export, nvtx_ranges, python, report, rows, running, script, torchprobe, wait_until
+from loops import FABRIC, HUGGING_FACE, LIGHTNING, LIGHTNING_TASK, MODEL, PHASES, captured_steps, captures, during
+from support import export, nvtx_ranges, python, report, rows, running, script, torchprobe, wait_until, warnings_in
 
 from torchprobe import ranks
 
@@ -84,6 +84,28 @@ def test_an_elastic_restart_adds_an_attempt(env):
     python(*torchrun(env, script(MODEL, DDP, fails_once, alone), options=["--max-restarts=1"]), env=env)
     summary = report(only_run())
     assert (summary["attempts"], summary["ranks"], summary["stages"]["train"]["steps"]) == (2, 2, 14)
+
+
+@pytest.mark.parametrize("loop", [FABRIC, LIGHTNING], ids=["fabric", "lightning"])
+def test_an_elastic_restart_of_a_framework_doubles_nothing(env, loop):
+    pytest.importorskip("lightning")
+    fails_once = during("if step == 5 and os.environ['TORCHELASTIC_RESTART_COUNT'] == '0': sys.exit(1)")
+    path = script(MODEL, loop, fails_once, "train({})")
+    python(*TORCHRUN, "--nproc-per-node=1", f"--master-port={env['MASTER_PORT']}", "--max-restarts=1", path, env=env)
+    summary = report(only_run())
+    assert (summary["attempts"], summary["stages"]["train"]["steps"]) == (2, 12)
+    assert summary["stages"]["train"]["spans"]["backward"]["count"] == 12
+
+
+def test_the_hugging_face_trainer_on_two_ranks(env):
+    pytest.importorskip("transformers")
+    done = python(*torchrun(env, script(HUGGING_FACE, "train([], 7)")), env=env)
+    for rank in (0, 1):
+        everything = rows(only_run(), rank=rank)
+        steps = [row for row in everything if row["stage"] == "train"]
+        assert {row["spans"]["forward"][0] for row in steps} == {2} and len(everything) - len(steps) == 3
+        assert [row["step"] for row in steps] == list(range(7)) and all(set(row["host_ns"]) == PHASES for row in steps)
+    assert done.stderr.count("torchprobe report") == 1 and not warnings_in(done.stderr)
 
 
 LAUNCHES = {

@@ -22,6 +22,9 @@ from torchprobe.state import now
 from torchprobe.timeline import OpenStep, Timeline
 from torchprobe.torch_private import LOADER_NEXT, loader_length, loader_position, locate, never_compiled
 
+_WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
+"""Scripts often evaluate the model inside one of these, and leave the wrapper in training mode."""
+
 
 class _Guess:
     """An open step, and what has been seen in it."""
@@ -128,7 +131,8 @@ class StepFinder(Listener):
         return self._train
 
     def _models_are_in_eval_mode(self) -> bool:
-        return bool(self._trained_models) and not any(model.training for model in self._trained_models)
+        models = self._trained_models
+        return bool(models) and not any(model.training and not isinstance(model, _WRAPPERS) for model in models)
 
     def _on_fetch(self, iterator: Any) -> _Busy | None:
         if not self._is_ours():
@@ -141,7 +145,8 @@ class StepFinder(Listener):
         if position == 0 or key != self._measured[0]:
             self._measured = key, loader_length(iterator)
         exhausted = position == self._measured[1]
-        if train and key in train.datasets and train.ran_forward and not (train.ran_backward or train.updated):
+        fetched_before = train and position > 0 and key in train.datasets  # a new iterator may have an old one's id
+        if train and fetched_before and train.ran_forward and not (train.ran_backward or train.updated):
             self._evaluating_iterator = key  # its last batch was only evaluated, though nothing said it would be
         if train and ((train.updated and self._ends_steps) or key == self._evaluating_iterator):
             self.end_step(next_follows=not exhausted)
@@ -187,11 +192,16 @@ class StepFinder(Listener):
             if train and train.updated and self._ends_steps and self._is_complete(train) and module.training:
                 self.end_step()
             train = self.begin_step()
-            if module.training:
-                self._trained_models.add(module)
+            if module.training and module not in self._trained_models:
+                self._remember(module)
         if train:
             train.ran_forward = True
         return self._forward if train else None
+
+    def _remember(self, model: torch.nn.Module) -> None:
+        self._trained_models.add(model)
+        if isinstance(model, _WRAPPERS):
+            self._trained_models.add(model.module)
 
     def _on_backward(self, _: object) -> _Busy | None:
         if not self._is_ours():
