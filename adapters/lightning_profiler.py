@@ -1,9 +1,9 @@
 """Lightning's profiler actions, as spans."""
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import cache
 from pathlib import Path
 from time import perf_counter_ns
 from typing import Any
@@ -15,33 +15,39 @@ from torchprobe.adapters.lightning_private import trainer_of
 
 from torchprobe.blocks import Manager
 from torchprobe.log import harmless
-from torchprobe.spans import Span, span
-from torchprobe.timeline import add_span
+from torchprobe.spans import span
 from torchprobe.torch_private import never_compiled
 
-
-@cache
-def _span(action: str) -> Span:
-    name = re.sub(r"\{.*\}", "", action)  # a callback's settings
-    return span(name, domain="checkpoint" if name == "save_checkpoint" else None)
+_Open = list[tuple["_Action", Callable[..., Any], int]]
 
 
 class _Action:
-    """Cheaper than the generator that Lightning's own `profile` makes for every hook."""
+    """One for each name, so that a hook costs less than the generator that Lightning's own `profile` makes."""
 
-    __slots__ = ("_name", "_profiler")
+    __slots__ = ("_name", "_open", "calls", "span", "total_ns")
 
-    def __init__(self, profiler: "ProbeProfiler", name: str) -> None:
-        self._profiler, self._name = profiler, name
+    def __init__(self, name: str, open_actions: _Open) -> None:
+        self._name, self._open = name, open_actions
+        without_settings = re.sub(r"\{.*\}", "", name)
+        self.span = span(without_settings, domain="checkpoint" if name == "save_checkpoint" else None)
+        self.calls = self.total_ns = 0
 
     @never_compiled
     def __enter__(self) -> str:
-        self._profiler.start(self._name)
+        self._open.append((self, self.span.__exit__, perf_counter_ns()))
+        self.span.__enter__()
         return self._name
 
     @never_compiled
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._profiler.stop(self._name)
+        # A manual `optimizer_step` that raises is never stopped, so whatever is open inside this action ends with it.
+        while self._open:
+            action, leave, start_ns = self._open.pop()
+            leave(None, None, None)
+            action.total_ns += perf_counter_ns() - start_ns
+            action.calls += 1
+            if action is self:
+                break
 
 
 class ProbeProfiler(Profiler):
@@ -49,42 +55,44 @@ class ProbeProfiler(Profiler):
 
     def __init__(self, dirpath: str | Path | None = None, filename: str | None = None, **options: Any) -> None:
         super().__init__(dirpath=dirpath, filename=filename)
-        self._open: list[tuple[str, Span, Callable[..., Any], int]] = []
-        self._totals: dict[str, list[int]] = {}
+        self._open: _Open = []
+        self._actions: dict[str, _Action] = {}
         self.callback = ProbeCallback(**options) if options else ProbeCallback.following()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_open": []}
+        return {**self.__dict__, "_open": [], "_actions": {}}
 
     def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:
         super().setup(stage, local_rank, log_dir)
-        self._totals.clear()
+        for action in self._actions.values():
+            action.calls = action.total_ns = 0
         with harmless("adding a ProbeCallback"):
             self.callback.add_to(trainer_of(self))
 
     @never_compiled
     def profile(self, action_name: str) -> Manager:
-        return nullcontext() if is_dynamo_compiling() else _Action(self, action_name)
+        if is_dynamo_compiling():
+            return nullcontext()
+        if action_name not in self._actions:
+            self._actions[action_name] = _Action(action_name, self._open)
+        return self._actions[action_name]
 
     @never_compiled
     def start(self, action_name: str) -> None:
         if not is_dynamo_compiling():
-            opened = _span(action_name)
-            self._open.append((action_name, opened, opened.__exit__, perf_counter_ns()))
-            opened.__enter__()
+            self.profile(action_name).__enter__()
 
     @never_compiled
     def stop(self, action_name: str) -> None:
-        # A manual `optimizer_step` that raises is never stopped, so whatever is open inside this action ends with it.
-        while not is_dynamo_compiling() and self._open:
-            name, opened, leave, start_ns = self._open.pop()
-            leave(None, None, None)
-            add_span(self._totals, opened.name, perf_counter_ns() - start_ns)
-            if name == action_name:
-                break
+        if not is_dynamo_compiling():
+            self.profile(action_name).__exit__(None, None, None)
 
     def summary(self) -> str:
         lines = [f"{'total ms':>12} {'calls':>9} {'mean ms':>10}  action"]
-        for name, (count, total_ns) in sorted(self._totals.items(), key=lambda item: -item[1][1]):
-            lines.append(f"{total_ns / 1e6:12,.2f} {count:9,} {total_ns / count / 1e6:10,.3f}  {name}")
+        calls, total_ns = Counter[str](), Counter[str]()
+        for action in self._actions.values():
+            calls[action.span.name] += action.calls
+            total_ns[action.span.name] += action.total_ns
+        for name, spent_ns in (+total_ns).most_common():
+            lines.append(f"{spent_ns / 1e6:12,.2f} {calls[name]:9,} {spent_ns / calls[name] / 1e6:10,.3f}  {name}")
         return "\n".join(["ProbeProfiler report", *lines, ""])
