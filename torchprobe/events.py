@@ -34,7 +34,7 @@ class Step:
         self.start_ns = 0
         """On the clock of `time.perf_counter_ns`."""
         self.duration_ns = 0
-        """Host time, less that of nested steps."""
+        """Host time, less that of nested steps. Zero until the step ends."""
         self.gap_ns = 0
         """Time before it that belonged to no step."""
         self.probe_ns = 0

@@ -34,7 +34,9 @@ def add_span(totals: dict[str, list[int]], name: str, elapsed_ns: int) -> None:
 class OpenStep(Step):
     """A step with the bookkeeping that listeners have no use for. `Timeline.begin` fills it in."""
 
-    __slots__ = ("end_phase_range", "end_step_range", "is_open", "opened_by", "phases", "since_ns", "switched_to")
+    __slots__ = (
+        "end_phase_range", "end_step_range", "is_open", "opened_by", "paused_ns", "phases", "since_ns", "switched_to",
+    )  # fmt: skip
 
     is_open: bool
     opened_by: object
@@ -42,6 +44,8 @@ class OpenStep(Step):
     """Innermost last."""
     switched_to: tuple[Span, int] | None
     since_ns: int
+    paused_ns: int
+    """The time of nested steps: each pause subtracts its clock reading, and each restart adds its own."""
     end_phase_range: Callable[[], None] | None
     end_step_range: Callable[[], None] | None
     parent: OpenStep | None
@@ -96,10 +100,10 @@ class Timeline:
             return None
         called_ns = perf_counter_ns()
         step = OpenStep(stage, self.next_numbers.get(stage, 0) if number is None else number, parent)
-        step.is_open, step.opened_by, step.phases = True, by, []
+        step.is_open, step.opened_by, step.phases, step.paused_ns = True, by, [], 0
         step.switched_to = step.end_phase_range = step.end_step_range = None
         if parent:
-            parent.duration_ns += self.change_phase(parent, pausing=True)
+            parent.paused_ns -= self.change_phase(parent, pausing=True)
         else:
             step.gap_ns, self._gap_ns = self._gap_ns + called_ns - self._idle_since_ns, 0
             if self._events:
@@ -112,7 +116,6 @@ class Timeline:
             if now.emitting:
                 step.end_step_range = start_range(stage, "step", payload=step.number)
             step.start_ns = step.since_ns = started_ns = perf_counter_ns()
-            step.duration_ns = -started_ns  # each stop adds its time, and each restart subtracts its own
             self._probe_ns += started_ns - called_ns
         return step
 
@@ -126,7 +129,7 @@ class Timeline:
         if step.switched_to:
             self.switch_phase(step, None)
         called_ns = self.change_phase(step, pausing=True) if step.phase else perf_counter_ns()
-        step.duration_ns += called_ns
+        step.duration_ns = called_ns - step.start_ns - step.paused_ns
         if step.end_step_range:
             step.end_step_range()
         step.is_open, step.phase, step.next_follows = False, None, next_follows
@@ -153,7 +156,7 @@ class Timeline:
             self._probe_ns += idle_ns - called_ns
             if parent:
                 parent.since_ns = idle_ns
-                parent.duration_ns -= idle_ns
+                parent.paused_ns += idle_ns
                 self.change_phase(parent)
 
     def end_guessed_steps(self) -> None:
