@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import posixpath
 from collections.abc import Callable
@@ -11,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from torchprobe.errors import OptionError
-from torchprobe.files import FORMAT
 
 SendMetrics = Callable[[dict[str, float], int], object]
 SendFile = Callable[[Path, str], object]
@@ -22,6 +20,7 @@ SendFile = Callable[[Path, str], object]
 class Destination:
     name: str
     send_metrics: SendMetrics | None
+    """With None, metrics go there as files."""
     send_file: SendFile | None
 
 
@@ -32,18 +31,6 @@ def copy_under(url: str) -> SendFile:
         filesystem, root = fsspec.core.url_to_fs(url)
         filesystem.makedirs(posixpath.join(root, folder), exist_ok=True)
         filesystem.put_file(str(path), posixpath.join(root, folder, path.name))
-
-    return send
-
-
-def _append_under(url: str) -> SendMetrics:
-    def send(metrics: dict[str, float], step: int) -> None:
-        import fsspec
-
-        filesystem, root = fsspec.core.url_to_fs(url)
-        filesystem.makedirs(root, exist_ok=True)
-        with filesystem.open(posixpath.join(root, "metrics.jsonl"), "a") as file:
-            file.write(json.dumps({"format": FORMAT, "step": step, **metrics}) + "\n")
 
     return send
 
@@ -78,7 +65,7 @@ def _lightning_logger(logger: Any, name: str) -> Destination:
 def destination(client: Any) -> Destination:
     name = type(client).__name__
     if isinstance(client, str | os.PathLike):
-        return Destination(str(client), _append_under(str(client)), copy_under(str(client)))
+        return Destination(str(client), None, copy_under(str(client)))
     if hasattr(client, "log_hyperparams") and hasattr(client, "log_metrics"):
         return _lightning_logger(client, name)
     if hasattr(client, "add_scalar"):

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import atexit
 import dataclasses
+import importlib
 import os
 import sys
+import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
@@ -179,9 +181,21 @@ def _close_at_exit() -> None:
             exec("raise KeyboardInterrupt")
 
 
+def _close_while_sending_works() -> None:
+    """Only if the main thread, which has just ended, was the one that trained."""
+    run = now.probes[-1].run if now.probes else None
+    sends = run and (run.options.upload or run.options.logger is not None)
+    if run and sends and now.thread == threading.get_ident() and (run.timeline.steps_run() or run.claimed):
+        _close_at_exit()
+
+
 @cache
 def _prepare_for_exit(pid: int) -> None:
     atexit.register(_close_at_exit)
+    with suppress(RuntimeError):  # Python is shutting down already
+        # Clients of S3 and the like need thread pools, which Python stops before atexit. This hook runs before that.
+        importlib.import_module("concurrent.futures.thread")
+        threading._register_atexit(_close_while_sending_works)  # type: ignore[attr-defined]
     # A forked multiprocessing worker leaves without running atexit.
     multiprocessing_util.Finalize(None, _close_at_exit, exitpriority=100)
     os.register_at_fork(after_in_child=_forget_the_parent)

@@ -5,9 +5,10 @@ import json
 import threading
 from pathlib import Path
 
+import fsspec
 import pandas
 import pytest
-from support import python, script
+from support import python, rows, script, warnings_in
 
 import torchprobe as tp
 from torchprobe.errors import OptionError
@@ -88,7 +89,49 @@ def test_wandb_offline_keeps_its_own_step(through_lightning):
 def test_a_url_gets_metrics_and_a_gzipped_copy():
     train(Path("store").absolute().as_uri(), trace=tp.Trace("1", compress=True))
     assert gzip.decompress(Path(f"store/{TRACE}.gz").read_bytes()) == Path("run/rank0/trace-train-1.json").read_bytes()
-    assert [json.loads(line)["step"] for line in Path("store/metrics.jsonl").read_text().splitlines()] == [0, 2, 4]
+    files = sorted(Path("store/torchprobe/run/rank0").glob("metrics-*.jsonl"))
+    assert [json.loads(line)["step"] for file in files for line in file.read_text().splitlines()] == [0, 2, 4]
+
+
+def test_a_store_that_cannot_append_keeps_every_sample_and_is_never_called_by_the_training_thread(monkeypatch):
+    stored = []
+
+    class Bucket(fsspec.AbstractFileSystem):
+        def put_file(self, local, remote):
+            stored.append((remote, Path(local).read_text(), threading.current_thread()))
+
+    fsspec.register_implementation("bucket", Bucket, clobber=True)
+    monkeypatch.setattr("torchprobe.listeners.publisher.SECONDS_PER_METRICS_FILE", 0)
+    train("bucket://name", trace="never"), train("bucket://name", trace="never")
+    names, texts, threads = zip(*stored, strict=True)
+    assert [json.loads(line)["step"] for line in "".join(texts).splitlines()] == [0, 2, 4] * 2
+    assert len(set(names)) == len(names) and threading.current_thread() not in threads
+
+
+@pytest.mark.parametrize("ending", ["pass", "raise KeyError('mine')"])
+def test_a_store_that_needs_a_thread_pool_gets_the_files_of_a_probe_that_closes_at_exit(ending):
+    source = f"""
+        import concurrent.futures, fsspec.implementations.local, time, torchprobe as tp
+        class Pooled(fsspec.implementations.local.LocalFileSystem):
+            def put_file(self, *paths):
+                time.sleep(0.5)
+                concurrent.futures.ThreadPoolExecutor().submit(super().put_file, *paths).result()
+        fsspec.register_implementation("file", Pooled, clobber=True)
+        for step in tp.Probe(output="run", trace="1:9", upload="./store").steps(range(2)): pass
+        {ending}
+    """
+    done = python(script(source), code=int(ending != "pass"))
+    assert Path("store", TRACE).exists() and not warnings_in(done.stderr)
+
+
+def test_training_on_a_thread_goes_on_being_recorded_after_the_main_thread_has_ended():
+    source = """
+        import threading, time, torchprobe as tp
+        probe = tp.Probe(output="run", upload="./store").start()
+        threading.Thread(target=lambda: [time.sleep(0.2) for _ in probe.steps(range(5))]).start()
+    """
+    python(script(source))
+    assert [row["step"] for row in rows("run")] == list(range(5))
 
 
 class Client:

@@ -1,96 +1,86 @@
 """Sends metrics to the loggers and, with `upload`, finished files too."""
 
-import gzip
-import queue
-import shutil
-import tempfile
-import threading
 import time
+from collections import deque
+from functools import partial
 from pathlib import Path
 
-from torchprobe.destinations import Destination, copy_under, destinations
-from torchprobe.events import Listener, Step
-from torchprobe.log import warn_of_failure, warn_once
-from torchprobe.run import Run
-from torchprobe.watchdog import PATIENCE_SECONDS
+import orjson
 
-_SLOWEST_BYTES_PER_SECOND = 1_000_000
+from torchprobe.destinations import Destination, destinations
+from torchprobe.events import Listener, Step
+from torchprobe.files import FORMAT
+from torchprobe.log import warn_once
+from torchprobe.run import Run
+from torchprobe.uploader import Uploader, gzipped, written
+
+SECONDS_PER_METRICS_FILE = 60
+_MAX_UNSENT_ROWS = 100_000
 
 
 class Publisher(Listener):
     def on_start(self, run: Run) -> None:
         self._run = run
         self._loggers: list[Destination] | None = None
-        self._broken: set[str] = set()
-        self._files: queue.SimpleQueue[tuple[Path, list[Destination]] | None] = queue.SimpleQueue()
-        self._uploader: threading.Thread | None = None
-        self._upload_deadline = 0.0
+        self._uploader = Uploader()
+        self._rows: deque[bytes] = deque(maxlen=_MAX_UNSENT_ROWS)
+        self._rows_due = 0.0  # the first goes at once, so that a wrong URL shows early
         run.on_metrics.append(self._send_metrics)
         if run.options.upload:
-            run.on_file.append(self._queue_file)
+            run.on_file.append(self._send_file)
         if run.options.logger is not None:
             self._working_loggers()  # on the user's thread, where MLflow keeps its active run
+
+    @property
+    def _folder(self) -> str:
+        return f"torchprobe/{self._run.directory.name}/rank{self._run.rank}"
 
     def _working_loggers(self) -> list[Destination]:
         if not self._loggers:
             own = self._run.options.logger
             self._loggers = destinations(self._run.loggers if own is None else own)
-        return [logger for logger in self._loggers if logger.name not in self._broken]
-
-    def _drop(self, logger: Destination, error: Exception) -> None:
-        self._broken.add(logger.name)
-        warn_of_failure(f"sending to {logger.name}", error)
+        return [logger for logger in self._loggers if logger.name not in self._uploader.broken]
 
     def _send_metrics(self, figures: dict[str, float], step: Step) -> None:
         """On the training thread, since Lightning's loggers are not safe to call from two."""
+        if not (loggers := self._working_loggers()):
+            return
         run = self._run
         watchdog = run.timeline.listeners.watchdog
-        for logger in self._working_loggers():
-            prefix = f"torchprobe/{step.stage}/" + (f"rank{run.rank}/" if run.rank else "")
-            metrics = {prefix + name: value for name, value in {**figures, "step_ms": step.duration_ns / 1e6}.items()}
+        prefix = f"torchprobe/{step.stage}/" + (f"rank{run.rank}/" if run.rank else "")
+        metrics = {prefix + name: value for name, value in {**figures, "step_ms": step.duration_ns / 1e6}.items()}
+        for logger in loggers:
             try:
-                watchdog.arm()
                 if logger.send_metrics:
-                    watchdog.call(logger.send_metrics, metrics, step.number)
+                    watchdog.arm()
+                    watchdog.call(logger.send_metrics, dict(metrics), step.number)
             except Exception as error:
-                self._drop(logger, error)
+                self._uploader.drop(logger, error)
+        if not all(logger.send_metrics for logger in loggers):
+            self._rows.append(orjson.dumps({"format": FORMAT, "step": step.number, **metrics}) + b"\n")
+            if time.monotonic() >= self._rows_due and not self._uploader.is_behind:
+                self._send_rows()
 
-    def _queue_file(self, path: Path) -> None:
-        url = self._run.options.upload
-        targets = [Destination(url, None, copy_under(url))] if isinstance(url, str) else self._working_loggers()
-        if not any(target.send_file for target in targets) and not self._broken:
-            warn_once("`upload` is on, but no logger takes files. Give `upload` a URL, or pass a `logger`.")
-        seconds = len(targets) * path.stat().st_size / _SLOWEST_BYTES_PER_SECOND
-        self._upload_deadline = max(self._upload_deadline, time.monotonic()) + seconds
-        self._files.put((path, targets))
-        if not self._uploader:
-            self._uploader = threading.Thread(target=self._upload_until_closed, name="torchprobe-upload", daemon=True)
-            self._uploader.start()
+    def _send_rows(self) -> None:
+        """In a new file each time: an object store cannot append."""
+        name, content = f"metrics-{time.time_ns() // 1000}.jsonl", b"".join(self._rows)
+        self._rows.clear()
+        self._rows_due = time.monotonic() + SECONDS_PER_METRICS_FILE
+        for logger in self._working_loggers():
+            if not logger.send_metrics:
+                self._uploader.send(partial(written, name, content), len(content), self._folder, logger)
 
-    def _upload_until_closed(self) -> None:
-        while item := self._files.get():
-            path, targets = item
-            for target in targets:
-                try:
-                    if target.name not in self._broken:
-                        self._upload(path, target)
-                except Exception as error:
-                    self._drop(target, error)
-
-    def _upload(self, path: Path, target: Destination) -> None:
+    def _send_file(self, path: Path) -> None:
         options = self._run.options
+        targets = destinations(options.upload) if isinstance(options.upload, str) else self._working_loggers()
+        if not any(target.send_file for target in targets) and not self._uploader.broken:
+            warn_once("`upload` is on, but no logger takes files. Give `upload` a URL, or pass a `logger`.")
         settings = {".nsys-rep": options.capture, ".json": options.trace, ".pickle": options.memory}.get(path.suffix)
-        folder = f"torchprobe/{path.parent.parent.name}/{path.parent.name}"
-        with tempfile.TemporaryDirectory() as scratch:
-            if getattr(settings, "compress", False):
-                with path.open("rb") as plain, gzip.open(path := Path(scratch, path.name + ".gz"), "wb", 6) as packed:
-                    shutil.copyfileobj(plain, packed)
-            if target.send_file:
-                target.send_file(path, folder)
+        prepare = partial(gzipped, path) if getattr(settings, "compress", False) else lambda _: path
+        for target in targets:
+            self._uploader.send(prepare, path.stat().st_size, self._folder, target)
 
     def on_close(self) -> None:
-        if self._uploader:
-            self._files.put(None)
-            self._uploader.join(max(self._upload_deadline - time.monotonic(), 0) + PATIENCE_SECONDS)
-            if self._uploader.is_alive():
-                warn_once("an upload has not finished, and the job will not wait for it. The local files are whole.")
+        if self._rows:
+            self._send_rows()
+        self._uploader.close()
