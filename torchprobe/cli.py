@@ -30,13 +30,14 @@ _SWITCH_FLAGS = {
 
 class _RunCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """As for `python`, our options end at the script or at -m. A switch takes a value only after `=`."""
+        """As for `python`, our options end at the script or at -m. A switch takes a URL, or a value after `=`."""
         ours, rest = [], list(args)
         while rest and rest[0].startswith("--"):
             flag = rest.pop(0)
             if flag == "--":
                 break
             takes_next = "=" not in flag and flag[2:] in (*_VALUE_FLAGS, "nsys-arg", "run-name")
+            takes_next |= flag == "--upload" and bool(rest) and "://" in rest[0]
             value = rest.pop(0) if takes_next and rest else "on" if flag[2:] in _SWITCH_FLAGS else None
             ours.append(flag if value is None else f"{flag}={value}")
         if rest and rest[0].startswith("-m"):

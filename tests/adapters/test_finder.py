@@ -203,3 +203,20 @@ def test_an_error_in_a_step_is_recovered_from():
                 model(batch[:, : 3 if index == 2 else 4]).sum().backward()
                 optimizer.step()
     assert diary.numbers() == [0, 1, 2, 3] and not diary.numbers("validation")
+
+
+@pytest.mark.parametrize("batches", [1, 3])
+def test_a_loss_module_left_in_training_mode_hides_no_evaluation(batches):
+    (model, optimizer), criterion = learner(), nn.MSELoss()
+    training, held_out = DataLoader(Samples(2)), DataLoader(Samples(batches))
+    with found() as diary:
+        for _ in range(2):
+            model.train()
+            for batch in training:
+                criterion(model(batch), batch[:, :1]).backward()
+                optimizer.step()
+            model.eval()
+            for batch in held_out:
+                with torch.no_grad():
+                    criterion(model(batch), batch[:, :1])
+    assert [counts(step) for step in diary.steps] == ([(1, 2, 1, 1)] * 2 + [(1, 2, 0, 0)] * batches) * 2

@@ -169,6 +169,8 @@ def test_a_child_left_running_does_not_hold_up_the_launcher():
         (["--captur=1", "train.py"], "--capture"),
         (["python", "train.py"], "Leave out `python`"),
         (["missing.py"], "no script"),
+        (["--upload", "./copies", "train.py"], "--upload=./copies"),
+        (["--upload", "memory://copies", "missing.py"], "no script 'missing.py'"),
         ([], "SCRIPT"),
         (["--capture=1", "train.py"], "conda-forge"),
     ],

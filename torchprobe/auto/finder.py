@@ -7,7 +7,6 @@ optimizer has stepped. A batch that is only evaluated is a validation step.
 from __future__ import annotations
 
 import gc
-import weakref
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any
@@ -15,15 +14,13 @@ from typing import Any
 import torch
 
 from torchprobe.auto.hooks import hook_updates, inside
+from torchprobe.auto.trained_models import TrainedModels
 from torchprobe.events import TRAIN, VALIDATION, Listener
 from torchprobe.patches import Handle
 from torchprobe.spans import Span, span
 from torchprobe.state import now
 from torchprobe.timeline import OpenStep, Timeline
 from torchprobe.torch_private import LOADER_NEXT, loader_length, loader_position, locate, never_compiled
-
-_WRAPPERS = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
-"""Scripts often evaluate the model inside one of these, and leave the wrapper in training mode."""
 
 
 class _Guess:
@@ -71,7 +68,7 @@ class StepFinder(Listener):
         self._get_timeline, self._ends_steps = get_timeline, ends_steps
         self._train: _Guess | None = None
         self._validation: _Guess | None = None
-        self._trained_models: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
+        self._models = TrainedModels()
         self._training_datasets: set[int] = set()
         self._evaluating_iterator: int | None = None
         self._optimizers: set[int] | None = None
@@ -130,10 +127,6 @@ class StepFinder(Listener):
             self._train = self._begin(TRAIN)
         return self._train
 
-    def _models_are_in_eval_mode(self) -> bool:
-        models = self._trained_models
-        return bool(models) and not any(model.training and not isinstance(model, _WRAPPERS) for model in models)
-
     def _on_fetch(self, iterator: Any) -> _Busy | None:
         if not self._is_ours():
             return None
@@ -153,7 +146,7 @@ class StepFinder(Listener):
         if exhausted:
             return None
         evaluating = key == self._evaluating_iterator or not torch.is_grad_enabled()
-        if evaluating or (id(dataset) not in self._training_datasets and self._models_are_in_eval_mode()):
+        if evaluating or (id(dataset) not in self._training_datasets and self._models.in_eval_mode()):
             if self._train and not (self._train.ran_backward or self._train.updated):
                 self.end_step()
             guess = self._validation = self._begin(VALIDATION)
@@ -179,7 +172,7 @@ class StepFinder(Listener):
         if self._validation:
             self._validation.ran_forward = True
             return self._forward
-        if not learning and not module.training and module in self._trained_models and self._models_are_in_eval_mode():
+        if not learning and not module.training and module in self._models.called and self._models.in_eval_mode():
             if train and train.datasets and not (train.ran_backward or train.updated):
                 # The fetch that opened this step was for evaluation after all.
                 self._evaluating_iterator = next(iter(train.datasets))
@@ -192,16 +185,11 @@ class StepFinder(Listener):
             if train and train.updated and self._ends_steps and self._is_complete(train) and module.training:
                 self.end_step()
             train = self.begin_step()
-            if module.training and module not in self._trained_models:
-                self._remember(module)
+            if module.training and module not in self._models.called:
+                self._models.add(module)
         if train:
             train.ran_forward = True
         return self._forward if train else None
-
-    def _remember(self, model: torch.nn.Module) -> None:
-        self._trained_models.add(model)
-        if isinstance(model, _WRAPPERS):
-            self._trained_models.add(model.module)
 
     def _on_backward(self, _: object) -> _Busy | None:
         if not self._is_ours():

@@ -28,6 +28,8 @@ def prepare(
     resolved = options.resolve({})[0]
     if not is_module and not os.path.exists(target):
         hint = " Leave out `python`: torchprobe run train.py ARGS" if target.startswith("python") else ""
+        if not hint and flags.get("upload") == "on":
+            hint = " A folder to upload to needs `=`: --upload=./copies"
         raise InputError(f"there is no script {target!r}.{hint}")
     capture = flags.get("capture") or os.environ.get(f"{options.PREFIX}CAPTURE", "")
     if needs_nsys(resolved) and (resolved.schedules["capture"] or capture.strip().lower() == IN_CODE):
