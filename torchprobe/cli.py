@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs when it runs, and only `doctor` imports torch."""
 
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -55,7 +56,15 @@ def _probe_flags(command: Callable[..., Any]) -> Callable[..., Any]:
     return command
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]}, invoke_without_command=True)
+class _Commands(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """DeepSpeed and `torch.distributed.launch` put a flag for the script before all other arguments."""
+        for_the_script = args[:1] if args and re.match(r"--local[-_]rank=", args[0]) else []
+        ctx.obj = for_the_script
+        return super().parse_args(ctx, args[len(for_the_script) :])
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]}, invoke_without_command=True)
 @click.version_option(__version__)
 @click.pass_context
 def cli(context: click.Context) -> None:
@@ -78,7 +87,7 @@ def run(
     from torchprobe.launch import command
 
     given = {name: value for name, value in flags.items() if value is not None}
-    return command.prepare(given, nsys_args, run_name, script, is_module, args)
+    return command.prepare(given, nsys_args, run_name, script, is_module, [*click.get_current_context().obj, *args])
 
 
 @cli.command()

@@ -65,6 +65,14 @@ def test_torchrun_captures_only_the_chosen_rank_and_no_canary(env):
     assert numbers(run, 0) == numbers(run, 1) == list(range(14)) and done.stderr.count("torchprobe report") == 1
 
 
+def test_a_launchers_local_rank_flag_reaches_the_script(env):
+    launch = ["-m", "torch.distributed.launch", *torchrun(env)[2:]]
+    path = script(MODEL, DDP, UNDER_TORCHRUN, "open(os.environ['RANK'], 'w').write(' '.join(sys.argv[1:]))")
+    python(*launch, path, "--lr", "3", env=env)
+    assert [Path(rank).read_text() for rank in "01"] == ["--local-rank=0 --lr 3", "--local-rank=1 --lr 3"]
+    assert numbers(only_run(), 1) == list(range(14))
+
+
 def test_fsdp_unedited(env):
     sharded = """
         from torch.distributed.fsdp import fully_shard
