@@ -103,8 +103,8 @@ def under_lightning():
 
     task = Task()
     task.model = model
-    callbacks = {"lightning+callback": [ProbeCallback()], "lightning+empty": [lightning.Callback()]}.get(WAY)
-    profiler = {"lightning+profiler": ProbeProfiler(), "lightning+simple": "simple"}.get(WAY)
+    callbacks = [ProbeCallback()] * ("callback" in WAY) + [lightning.Callback()] * ("empty" in WAY)
+    profiler = {"profiler": ProbeProfiler(), "simple": "simple"}.get(WAY.rpartition("+")[2])
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     trainer = lightning.Trainer(
         accelerator=DEVICE, devices=1, max_epochs=-1, callbacks=callbacks, profiler=profiler, **quiet

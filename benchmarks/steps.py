@@ -87,12 +87,14 @@ def plain(device, where):
 
 
 def lightning(device, where):
-    ways = [("python", f"lightning+{name}") for name in ("callback", "empty", "profiler", "simple")]
-    callback, empty, profiler, simple, peer = added_to("lightning", device, *ways, ("traceml", "lightning"))
+    callback, peer = added_to("lightning", device, ("python", "lightning+callback"), ("traceml", "lightning"))
     print_row(f"a Lightning step{where}", callback, "traceml-ai", peer, times=5 if device == "cpu" else 2)
     if device == "cpu":
+        [empty] = added_to("lightning", device, ("python", "lightning+empty"))
         print_row("of which any Lightning callback costs", empty)
-        print_row("a Lightning step with `ProbeProfiler`, callback included", profiler, "`SimpleProfiler`", simple)
+        ways = [("python", f"lightning+callback+{name}") for name in ("profiler", "simple")]
+        profiler, simple = added_to("lightning+callback", device, *ways)
+        print_row("`ProbeProfiler`, added to a step with the callback", profiler, "`SimpleProfiler`", simple)
 
 
 for device in sys.argv[1:] or ("cpu", "cuda"):
