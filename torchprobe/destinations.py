@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import posixpath
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,8 @@ from torchprobe.errors import OptionError
 SendMetrics = Callable[[dict[str, float], int], object]
 SendFile = Callable[[Path, str], object]
 """Takes the file, and the folder to put it in, such as `torchprobe/RUN/rank0`."""
+
+_CREDENTIALS = re.compile(r"(?<=://)[^/]*@|\?.*")  # a name appears in warnings, and so in the job's log
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ def _lightning_logger(logger: Any, name: str) -> Destination:
 def destination(client: Any) -> Destination:
     name = type(client).__name__
     if isinstance(client, str | os.PathLike):
-        return Destination(str(client), None, copy_under(str(client)))
+        return Destination(_CREDENTIALS.sub("", str(client)), None, copy_under(str(client)))
     if hasattr(client, "log_hyperparams") and hasattr(client, "log_metrics"):
         return _lightning_logger(client, name)
     if hasattr(client, "add_scalar"):

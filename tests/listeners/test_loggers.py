@@ -134,6 +134,12 @@ def test_training_on_a_thread_goes_on_being_recorded_after_the_main_thread_has_e
     assert [row["step"] for row in rows("run")] == list(range(5))
 
 
+def test_a_warning_leaves_out_the_credentials_in_a_url(warnings):
+    train("unknown://me:canary@store/runs?token=canary", trace="never")
+    [warning] = warnings()
+    assert "unknown://store/runs" in warning and "canary" not in warning
+
+
 class Client:
     run_id = "id"
 
