@@ -53,14 +53,14 @@ def test_torchrun_captures_only_the_chosen_rank_and_no_canary(env):
         MODEL,
         DDP,
         UNDER_TORCHRUN,
-        "print('attached', os.environ['RANK'], 'ToolsInjection' in open('/proc/self/maps').read())",
+        "open(os.environ['RANK'], 'w').write(str('ToolsInjection' in open('/proc/self/maps').read()))",
     )
     done = python(*torchrun(env, "--capture", "10:12", "--ranks", "1", path), env={**env, "anything": "canary-value"})
     run = only_run()
     [capture] = captures(run)
     assert capture == run / "rank1/rank1-train-10-11.nsys-rep"
     assert captured_steps(capture) == [(10, PHASES), (11, PHASES)]
-    assert "attached 0 False" in done.stdout and "attached 1 True" in done.stdout
+    assert [Path(rank).read_text() for rank in "01"] == ["False", "True"]
     assert export(capture) and not any(b"canary" in file.read_bytes() for file in run.rglob("*.*"))
     assert numbers(run, 0) == numbers(run, 1) == list(range(14)) and done.stderr.count("torchprobe report") == 1
 
