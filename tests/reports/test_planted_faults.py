@@ -38,8 +38,9 @@ HEALTHY = [
     (1, "model=mlp"),
     (1, "model=mlp validation=200"),
     (1, "model=mlp save_every=25"),
-    (1, "model=mlp workers=2 batches=6 epochs=5"),
-    (1, "model=mlp workers=1 validation=4"),
+    # On a busy machine a worker takes milliseconds to hand over a batch, so a shorter step would truly wait for data.
+    (1, "model=mlp workers=2 batches=6 epochs=5 work_seconds=0.04"),
+    (1, "model=mlp workers=1 validation=4 work_seconds=0.04"),
     (1, "model=mlp loader=0 validation=50 epochs=4"),
     (1, "model=mlp compile=1 validation=4"),
     (1, "model=mlp batches=1 epochs=30"),

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 DEFAULTS = {
     **{"model": "mlp", "device": "cpu", "compile": 0, "loader": 1, "workers": 0, "accumulate": 1},
-    **{"batch": 16, "batches": 30, "epochs": 2, "validation": 0, "save_every": 0},
+    **{"batch": 16, "batches": 30, "epochs": 2, "validation": 0, "save_every": 0, "work_seconds": 0.0},
     **{"sample_seconds": 0.0, "stall_at": -1, "slow_rank": -1, "leak_mib": 0},
 }
 given = dict(argument.split("=") for argument in sys.argv[1:])
@@ -75,6 +75,7 @@ for _ in range(job.epochs):
         if step == job.stall_at and job.slow_rank in (-1, rank):
             time.sleep(2)
         nn.functional.cross_entropy(model(inputs.to(job.device)), labels.to(job.device)).backward()
+        time.sleep(job.work_seconds)
         if position % job.accumulate:
             continue
         optimizer.step()
