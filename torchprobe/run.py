@@ -36,17 +36,20 @@ _default_names_used: Counter[Path] = Counter()
 class Table:
     """A JSON Lines file. Rows are queued on the training thread and written by another."""
 
-    def __init__(self) -> None:
-        self.lines: deque[bytes] = deque(maxlen=_MAX_UNWRITTEN_ROWS)
+    def __init__(self, max_rows: int = _MAX_UNWRITTEN_ROWS) -> None:
+        self.lines: deque[bytes] = deque(maxlen=max_rows)
 
     def append(self, row: dict[str, Any]) -> None:
         row["format"] = FORMAT
         self.lines.append(orjson.dumps(row, repr, orjson.OPT_APPEND_NEWLINE))
 
+    def take(self) -> bytes:
+        return b"".join([self.lines.popleft() for _ in range(len(self.lines))])
+
     def write_to(self, path: Path) -> None:
         if len(self.lines) == self.lines.maxlen:
             warn_once("the disk cannot keep up, so the oldest unwritten steps are dropped.", "disk")
-        chunk = memoryview(b"".join([self.lines.popleft() for _ in range(len(self.lines))]))
+        chunk = memoryview(self.take())
         with path.open("ab", buffering=0) as file:
             whole_rows = file.tell()
             try:

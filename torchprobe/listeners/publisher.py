@@ -1,17 +1,13 @@
 """Sends metrics to the loggers and, with `upload`, finished files too."""
 
 import time
-from collections import deque
 from functools import partial
 from pathlib import Path
 
-import orjson
-
 from torchprobe.destinations import Destination, destinations
 from torchprobe.events import Listener, Step
-from torchprobe.files import FORMAT
 from torchprobe.log import warn_once
-from torchprobe.run import Run
+from torchprobe.run import Run, Table
 from torchprobe.uploader import Uploader, gzipped, written
 
 SECONDS_PER_METRICS_FILE = 60
@@ -23,7 +19,7 @@ class Publisher(Listener):
         self._run = run
         self._loggers: list[Destination] | None = None
         self._uploader = Uploader()
-        self._rows: deque[bytes] = deque(maxlen=_MAX_UNSENT_ROWS)
+        self._rows = Table(_MAX_UNSENT_ROWS)
         self._rows_due = 0.0  # the first goes at once, so that a wrong URL shows early
         run.on_metrics.append(self._send_metrics)
         if run.options.upload:
@@ -57,14 +53,13 @@ class Publisher(Listener):
             except Exception as error:
                 self._uploader.drop(logger, error)
         if not all(logger.send_metrics for logger in loggers):
-            self._rows.append(orjson.dumps({"format": FORMAT, "step": step.number, **metrics}) + b"\n")
+            self._rows.append({"step": step.number, **metrics})
             if time.monotonic() >= self._rows_due and not self._uploader.is_behind:
                 self._send_rows()
 
     def _send_rows(self) -> None:
         """In a new file each time: an object store cannot append."""
-        name, content = f"metrics-{time.time_ns() // 1000}.jsonl", b"".join(self._rows)
-        self._rows.clear()
+        name, content = f"metrics-{time.time_ns() // 1000}.jsonl", self._rows.take()
         self._rows_due = time.monotonic() + SECONDS_PER_METRICS_FILE
         for logger in self._working_loggers():
             if not logger.send_metrics:
@@ -81,6 +76,6 @@ class Publisher(Listener):
             self._uploader.send(prepare, path.stat().st_size, self._folder, target)
 
     def on_close(self) -> None:
-        if self._rows:
+        if self._rows.lines:
             self._send_rows()
         self._uploader.close()
