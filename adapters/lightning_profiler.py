@@ -1,7 +1,6 @@
 """Lightning's profiler actions, as spans."""
 
 import re
-from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
@@ -16,6 +15,7 @@ from torchprobe.adapters.lightning_private import trainer_of
 from torchprobe.blocks import Manager
 from torchprobe.log import harmless
 from torchprobe.spans import span
+from torchprobe.timeline import MAX_SPAN_NAMES, add_span
 from torchprobe.torch_private import never_compiled
 
 _Open = list[tuple["_Action", Callable[..., Any], int]]
@@ -24,18 +24,17 @@ _Open = list[tuple["_Action", Callable[..., Any], int]]
 class _Action:
     """One for each name, so that a hook costs less than the generator that Lightning's own `profile` makes."""
 
-    __slots__ = ("_name", "_open", "calls", "span", "total_ns")
+    __slots__ = ("_name", "_open", "_span", "_totals")
 
-    def __init__(self, name: str, open_actions: _Open) -> None:
-        self._name, self._open = name, open_actions
+    def __init__(self, name: str, open_actions: _Open, totals: dict[str, list[int]]) -> None:
+        self._name, self._open, self._totals = name, open_actions, totals
         without_settings = re.sub(r"\{.*\}", "", name)
-        self.span = span(without_settings, domain="checkpoint" if name == "save_checkpoint" else None)
-        self.calls = self.total_ns = 0
+        self._span = span(without_settings, domain="checkpoint" if name == "save_checkpoint" else None)
 
     @never_compiled
     def __enter__(self) -> str:
-        self._open.append((self, self.span.__exit__, perf_counter_ns()))
-        self.span.__enter__()
+        self._open.append((self, self._span.__exit__, perf_counter_ns()))
+        self._span.__enter__()
         return self._name
 
     @never_compiled
@@ -44,9 +43,8 @@ class _Action:
         while self._open:
             action, leave, start_ns = self._open.pop()
             leave(None, None, None)
-            action.total_ns += perf_counter_ns() - start_ns
-            action.calls += 1
-            if action is self:
+            add_span(self._totals, action._span.name, perf_counter_ns() - start_ns)
+            if action._name == self._name:
                 break
 
 
@@ -57,6 +55,7 @@ class ProbeProfiler(Profiler):
         super().__init__(dirpath=dirpath, filename=filename)
         self._open: _Open = []
         self._actions: dict[str, _Action] = {}
+        self._totals: dict[str, list[int]] = {}
         self.callback = ProbeCallback(**options) if options else ProbeCallback.following()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -64,8 +63,7 @@ class ProbeProfiler(Profiler):
 
     def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:
         super().setup(stage, local_rank, log_dir)
-        for action in self._actions.values():
-            action.calls = action.total_ns = 0
+        self._totals.clear()
         with harmless("adding a ProbeCallback"):
             self.callback.add_to(trainer_of(self))
 
@@ -74,7 +72,9 @@ class ProbeProfiler(Profiler):
         if is_dynamo_compiling():
             return nullcontext()
         if action_name not in self._actions:
-            self._actions[action_name] = _Action(action_name, self._open)
+            if len(self._actions) >= MAX_SPAN_NAMES:
+                self._actions.clear()
+            self._actions[action_name] = _Action(action_name, self._open, self._totals)
         return self._actions[action_name]
 
     @never_compiled
@@ -89,10 +89,6 @@ class ProbeProfiler(Profiler):
 
     def summary(self) -> str:
         lines = [f"{'total ms':>12} {'calls':>9} {'mean ms':>10}  action"]
-        calls, total_ns = Counter[str](), Counter[str]()
-        for action in self._actions.values():
-            calls[action.span.name] += action.calls
-            total_ns[action.span.name] += action.total_ns
-        for name, spent_ns in (+total_ns).most_common():
-            lines.append(f"{spent_ns / 1e6:12,.2f} {calls[name]:9,} {spent_ns / calls[name] / 1e6:10,.3f}  {name}")
+        for name, (count, total_ns) in sorted(self._totals.items(), key=lambda item: -item[1][1]):
+            lines.append(f"{total_ns / 1e6:12,.2f} {count:9,} {total_ns / count / 1e6:10,.3f}  {name}")
         return "\n".join(["ProbeProfiler report", *lines, ""])

@@ -156,6 +156,18 @@ def test_the_profiler_makes_every_hook_a_span(beside_callback):
     )
 
 
+def test_the_profiler_holds_a_bounded_number_of_names():
+    profiler = ProbeProfiler()
+    profiler.start("outer")
+    for number in range(30_000):
+        with profiler.profile(f"action {number}"):
+            pass
+    profiler.stop("outer")
+    lines = profiler.summary().splitlines()[2:]
+    assert len(profiler._actions) <= 20_000 and len(lines) == 20_001
+    assert sum(int(line.split()[1].replace(",", "")) for line in lines) == 30_001
+
+
 def test_a_compiled_module_keeps_its_steps_and_one_graph():
     graphs, diary = [], Diary()
     torch.compiler.reset()
