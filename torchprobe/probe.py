@@ -192,7 +192,7 @@ def _close_while_sending_works() -> None:
 @cache
 def _prepare_for_exit(pid: int) -> None:
     atexit.register(_close_at_exit)
-    with suppress(RuntimeError):  # Python is shutting down already
+    with harmless("preparing to upload at exit"), suppress(RuntimeError):  # Python may be shutting down already
         # Clients of S3 and the like need thread pools, which Python stops before atexit. This hook runs before that.
         importlib.import_module("concurrent.futures.thread")
         threading._register_atexit(_close_while_sending_works)  # type: ignore[attr-defined]
