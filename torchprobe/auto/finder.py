@@ -33,6 +33,10 @@ class _Guess:
         self.updated: set[int] = set()
         self.ran_forward = self.ran_backward = self.backward_since_update = False
 
+    @property
+    def learned(self) -> bool:
+        return self.ran_backward or bool(self.updated)
+
     def end(self, next_follows: bool) -> None:
         worked = self.updated if self.step.stage == TRAIN else self.ran_forward
         self.timeline.end(self.step, not worked, next_follows)
@@ -138,8 +142,8 @@ class StepFinder(Listener):
         if position == 0 or key != self._measured[0]:
             self._measured = key, loader_length(iterator)
         exhausted = position == self._measured[1]
-        fetched_before = train and position > 0 and key in train.datasets  # a new iterator may have an old one's id
-        if train and fetched_before and train.ran_forward and not (train.ran_backward or train.updated):
+        # At position 0 it is a new iterator, even if it has an old one's id.
+        if train and position > 0 and key in train.datasets and train.ran_forward and not train.learned:
             self._evaluating_iterator = key  # its last batch was only evaluated, though nothing said it would be
         if train and ((train.updated and self._ends_steps) or key == self._evaluating_iterator):
             self.end_step(next_follows=not exhausted)
@@ -147,7 +151,7 @@ class StepFinder(Listener):
             return None
         evaluating = key == self._evaluating_iterator or not torch.is_grad_enabled()
         if evaluating or (id(dataset) not in self._training_datasets and self._models.in_eval_mode()):
-            if self._train and not (self._train.ran_backward or self._train.updated):
+            if self._train and not self._train.learned:
                 self.end_step()
             guess = self._validation = self._begin(VALIDATION)
         else:
@@ -173,7 +177,7 @@ class StepFinder(Listener):
             self._validation.ran_forward = True
             return self._forward
         if not learning and not module.training and module in self._models.called and self._models.in_eval_mode():
-            if train and train.datasets and not (train.ran_backward or train.updated):
+            if train and train.datasets and not train.learned:
                 # The fetch that opened this step was for evaluation after all.
                 self._evaluating_iterator = next(iter(train.datasets))
                 self.end_step()
