@@ -6,9 +6,9 @@ from torch.compiler import is_dynamo_compiling
 from torchprobe.adapters.extras import installed
 
 from torchprobe.adapter import GuessingAdapter
+from torchprobe.common.torch_private import never_compiled
 from torchprobe.events import TRAIN
-from torchprobe.ranks import current_rank
-from torchprobe.torch_private import never_compiled
+from torchprobe.rundir.ranks import current_rank
 
 installed("lightning", "lightning", "lightning_fabric")
 

@@ -6,7 +6,7 @@ from torchprobe.adapters.extras import installed
 
 from torchprobe.adapter import GuessingAdapter
 from torchprobe.events import TRAIN
-from torchprobe.spans import mark
+from torchprobe.recording.spans import mark
 
 installed("huggingface", "transformers")
 

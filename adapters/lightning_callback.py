@@ -8,11 +8,11 @@ from torchprobe.adapters import lightning_private as private
 from torchprobe.adapters.lightning_bases import Callback
 
 from torchprobe.adapter import Adapter
-from torchprobe.auto.hooks import hook_updates
+from torchprobe.common.torch_private import never_compiled
 from torchprobe.events import TRAIN, VALIDATION
 from torchprobe.hooked_steps import HookedSteps
-from torchprobe.spans import mark, span
-from torchprobe.torch_private import never_compiled
+from torchprobe.hooks.torch_calls import hook_updates
+from torchprobe.recording.spans import mark, span
 
 _STAGES = {"sanity_check": "sanity", "validate": VALIDATION}
 _TUNE = "tune"

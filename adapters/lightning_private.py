@@ -5,8 +5,8 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+from torchprobe.common.patches import Handle
 from torchprobe.log import warn_of_failure
-from torchprobe.patches import Handle
 
 
 def logger_step(trainer: Any) -> int | None:

@@ -12,11 +12,11 @@ from torchprobe.adapters.lightning_bases import Profiler
 from torchprobe.adapters.lightning_callback import ProbeCallback
 from torchprobe.adapters.lightning_private import trainer_of
 
-from torchprobe.blocks import Manager
+from torchprobe.common.torch_private import never_compiled
 from torchprobe.log import harmless
-from torchprobe.spans import span
-from torchprobe.timeline import MAX_SPAN_NAMES, add_span
-from torchprobe.torch_private import never_compiled
+from torchprobe.recording.blocks import Manager
+from torchprobe.recording.spans import span
+from torchprobe.recording.timeline import MAX_SPAN_NAMES, add_span
 
 _Open = list[tuple["_Action", Callable[..., Any], int]]
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from torchprobe.auto.annotations import annotate_methods
-from torchprobe.auto.phases import mark_phases
+from torchprobe.common.patches import Handle
 from torchprobe.errors import OptionError
+from torchprobe.hooks.annotations import annotate_methods
+from torchprobe.hooks.phases import mark_phases
 from torchprobe.options import disabled_from_outside
-from torchprobe.patches import Handle
 
 
 def instrument(model: torch.nn.Module, *optimizers: Any, optimizer: Any = None, modules: bool = False) -> Handle:

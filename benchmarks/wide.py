@@ -11,8 +11,8 @@ from torch import nn
 from torchprobe.adapters.plain import annotate, instrument
 
 import torchprobe as tp
-from torchprobe.auto.unmarked import watch_unmarked_loop
-from torchprobe.state import now
+from torchprobe.launch.unmarked import watch_unmarked_loop
+from torchprobe.recording.state import now
 
 TORCHPROBE = (sys.executable, "-m", "torchprobe")
 

@@ -42,7 +42,7 @@ def pytest_runtest_setup(item):
 def nothing_left_running():
     yield
     from torchprobe.log import forget_warnings
-    from torchprobe.state import now
+    from torchprobe.recording.state import now
 
     left = list(now.probes)
     for probe in reversed(left):

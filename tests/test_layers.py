@@ -7,7 +7,7 @@ from support import ROOT, python
 
 SOURCES = sorted([*(ROOT / "torchprobe").rglob("*.py"), *(ROOT / "adapters").glob("*.py")])
 FRAMEWORKS = ("lightning", "pytorch_lightning", "lightning_fabric", "transformers", "torch_geometric")
-SHARED = ("errors", "files", "events", "report.units")
+SHARED = ("errors", "rundir", "events", "common")
 
 
 def module_name(path):

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from torchprobe.common.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from torchprobe.events import Listener as Listener
@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from torchprobe.options import Nsight as Nsight
     from torchprobe.options import Trace as Trace
     from torchprobe.probe import Probe as Probe
-    from torchprobe.spans import mark as mark
-    from torchprobe.spans import span as span
-    from torchprobe.stepping import count as count
-    from torchprobe.stepping import step as step
+    from torchprobe.recording.spans import mark as mark
+    from torchprobe.recording.spans import span as span
+    from torchprobe.recording.stepping import count as count
+    from torchprobe.recording.stepping import step as step
 
 # Loaded on first use, so that the command line and the reports never import torch.
 _HOMES = {
@@ -29,11 +29,11 @@ _HOMES = {
     "Step": "events",
     "Trace": "options",
     "capture": "nsight.window",
-    "count": "stepping",
-    "mark": "spans",
+    "count": "recording.stepping",
+    "mark": "recording.spans",
     "relaunch_under_nsys": "launch.supervisor",
-    "span": "spans",
-    "step": "stepping",
+    "span": "recording.spans",
+    "step": "recording.stepping",
     "watch_oom": "memory.watch",
 }
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from torchprobe.auto.finder import StepFinder
+from torchprobe.hooks.finder import StepFinder
 from torchprobe.probe import Probe
-from torchprobe.state import now
-from torchprobe.timeline import Timeline
+from torchprobe.recording.state import now
+from torchprobe.recording.timeline import Timeline
 
 Self = TypeVar("Self", bound="Adapter")
 

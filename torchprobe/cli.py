@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from torchprobe import __version__
+from torchprobe.common.version import __version__
 from torchprobe.errors import InputError, OptionError
 
 _PATH = click.Path(path_type=Path)
@@ -18,6 +18,8 @@ _VALUE_FLAGS = {
     "trace": ("SCHEDULE", "torch.profiler windows."),
     "snapshot": ("SCHEDULE", "Memory snapshots."),
     "stats": ("SCHEDULE", "Device statistics. [default: every 50]"),
+    "inspect": ("SCHEDULE", "The steps that pay for lines and allocation stacks. [default: within 1% of the time]"),
+    "hang-after": ("SECONDS", "Record a hang after this long with no progress, or never. [default: 60 or more]"),
     "memory": ("on|off", "Out-of-memory watching. [default: on]"),
     "ranks": ("RANKS", "The ranks that capture, trace and snapshot, such as 0,8. [default: all]"),
     "peak-flops": ("N", "The GPU's peak FLOP/s, for MFU."),

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from torchprobe.run import Run
-    from torchprobe.spans import Span
+    from torchprobe.recording.run import Run
+    from torchprobe.recording.spans import Span
 
 TRAIN = "train"
 VALIDATION = "validation"

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from torchprobe.patches import Handle
-from torchprobe.ranges import start_range
-from torchprobe.spans import Span, span
-from torchprobe.state import now
-from torchprobe.timeline import OpenStep, Timeline
+from torchprobe.common.patches import Handle
+from torchprobe.recording.ranges import start_range
+from torchprobe.recording.spans import Span, span
+from torchprobe.recording.state import now
+from torchprobe.recording.timeline import OpenStep, Timeline
 
 
 class HookedSteps(Handle):

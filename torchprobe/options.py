@@ -15,7 +15,7 @@ from typing import Any
 from torchprobe.errors import OptionError
 from torchprobe.events import Listener
 from torchprobe.log import warn_once
-from torchprobe.schedule import IN_CODE, Schedule, ScheduleLike, parse_schedule
+from torchprobe.schedule import IN_CODE, Schedule, ScheduleLike, parse_schedule, parse_seconds
 
 PREFIX = "TORCHPROBE_"
 SESSION_VARIABLE = f"{PREFIX}NSYS_SESSION"
@@ -23,6 +23,7 @@ SESSION_VARIABLE = f"{PREFIX}NSYS_SESSION"
 flags: dict[str, str] = {}
 """What `torchprobe run` was given."""
 
+_AUTOMATIC = ("auto", "automatic")
 _SWITCHES = dict.fromkeys(("1", "true", "yes", "y", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "n", "off"), False
 )
@@ -85,6 +86,10 @@ class Options:
     capture: Nsight = Nsight()
     trace: Trace = Trace()
     memory: Memory | None = Memory()
+    inspect: Schedule | None = None
+    """The steps that pay for dear evidence. With None they are chosen automatically."""
+    hang_after: float | None = None
+    """In seconds, and infinite for `never`. With None it follows the job's longest step."""
     ranks: tuple[range, ...] | None = None
     ranges: bool = False
     peak_flops: float | None = None
@@ -138,6 +143,22 @@ def _peak_flops(value: Any, option: str) -> float:
     raise OptionError(f"{option}={value!r} is not a positive number such as 989e12.")
 
 
+def _inspect(value: object, option: str) -> Schedule | None:
+    return None if str(value).strip().lower() in _AUTOMATIC else parse_schedule(value, option)
+
+
+def _hang_after(value: object, option: str) -> float | None:
+    text = " ".join(str(value).lower().split()).strip("'\"")
+    if text in _AUTOMATIC:
+        return None
+    if text in ("never", "off", "false", "no", "inf"):
+        return math.inf
+    try:
+        return parse_seconds(text)
+    except ValueError as error:
+        raise OptionError(f"{option}={value!r} {error}. Write one like 90, 5min or never.") from None
+
+
 def _listeners(value: Any, option: str) -> tuple[Listener, ...]:
     listeners = tuple(value) if isinstance(value, list | tuple) else (value,)
     for listener in listeners:
@@ -152,6 +173,8 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "trace": parse_schedule,
     "snapshot": parse_schedule,
     "stats": parse_schedule,
+    "inspect": _inspect,
+    "hang_after": _hang_after,
     "memory": _switch,
     "ranks": _ranks,
     "ranges": _switch,

@@ -16,20 +16,20 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, TypeVar
 
-from torchprobe.destinations import destinations
-from torchprobe.dispatch import Listeners
+from torchprobe.common.torch_private import never_compiled
 from torchprobe.errors import OptionError
 from torchprobe.events import TRAIN, Listener
 from torchprobe.listeners.defaults import built_in_listeners
 from torchprobe.log import forget_warnings, harmless, say, warn_once
 from torchprobe.options import Memory, Nsight, Trace, resolve
-from torchprobe.run import Run
+from torchprobe.publish.destinations import destinations
+from torchprobe.recording.dispatch import Listeners
+from torchprobe.recording.run import Run
+from torchprobe.recording.state import now
+from torchprobe.recording.stepping import SteppedLoader
+from torchprobe.recording.timeline import Timeline
+from torchprobe.recording.windows import warn_of_unreached
 from torchprobe.schedule import ScheduleLike
-from torchprobe.state import now
-from torchprobe.stepping import SteppedLoader
-from torchprobe.timeline import Timeline
-from torchprobe.torch_private import never_compiled
-from torchprobe.windows import warn_of_unreached
 
 Batch = TypeVar("Batch")
 
@@ -50,6 +50,8 @@ class Probe:
         snapshot: ScheduleLike | None = None,
         memory: bool | str | Memory | None = None,
         stats: ScheduleLike | None = None,
+        inspect: ScheduleLike | None = None,
+        hang_after: float | str | None = None,
         ranks: int | str | Sequence[int] | None = None,
         ranges: bool | None = None,
         peak_flops: float | None = None,

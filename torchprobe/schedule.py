@@ -26,7 +26,8 @@ _NUMBER = r"[0-9][0-9_]{0,17}"
 _STEPS = re.compile(
     rf"(?:(?P<first>{_NUMBER})(?: ?(?P<to>[:-]) ?(?P<end>{_NUMBER}))?)? ?(?:every ?(?P<period>{_NUMBER})(?: steps?)?)?"
 )
-_TIMER = re.compile(r"every ?(?P<amount>[0-9]{1,9}(?:\.[0-9]{1,9})?) ?(?P<unit>[a-z]+)")
+_DURATION = re.compile(r"(?P<amount>[0-9]{1,9}(?:\.[0-9]{1,9})?) ?(?P<unit>[a-z]*)")
+_TIMER = re.compile(r"every ?([0-9.]+ ?[a-z]+)")
 _STAGE = re.compile(r"(?!every\b)([a-z_][a-z0-9_./-]*) (.+)")
 _EXAMPLES = "Write one like 10:13, 50, every 100, 10:13 every 1000, every 30min, validation 0:2, slow or never."
 
@@ -117,7 +118,7 @@ def _parse_text(text: str, option: str) -> Schedule:
             elif match := _STEPS.fullmatch(rest):
                 steps.append(_steps(stage, match))
             elif match := _TIMER.fullmatch(rest):
-                timers.append((stage, _seconds(match)))
+                timers.append((stage, parse_seconds(match[1])))
             elif word != "never":
                 raise ValueError("is not a schedule")
         except ValueError as error:
@@ -140,8 +141,12 @@ def _steps(stage: str, match: re.Match[str]) -> Steps:
     return Steps(stage, first, FOREVER, stop - first, period)
 
 
-def _seconds(match: re.Match[str]) -> float:
-    unit = match["unit"]
+def parse_seconds(text: str) -> float:
+    """The seconds in a lower-case duration such as `90`, `1.5 h` or `30min`. Raises ValueError with the cause."""
+    match = _DURATION.fullmatch(text)
+    if not match:
+        raise ValueError("is not a length of time")
+    unit = match["unit"] or "s"
     seconds = _SECONDS.get(unit.removesuffix("s") if len(unit) > 2 else unit)
     if not seconds:
         raise ValueError("has a unit other than s, min and h")

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import torchprobe as tp
-from torchprobe.auto.finder import StepFinder
+from torchprobe.hooks.finder import StepFinder
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from torch import nn
 from torchprobe.adapters.plain import annotate, instrument
 
 import torchprobe as tp
-from torchprobe.auto.finder import StepFinder
+from torchprobe.hooks.finder import StepFinder
 
 
 class Graphs(list):

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from torchprobe.errors import OptionError
 from torchprobe.events import Step
+from torchprobe.recording.windows import Windows
 from torchprobe.schedule import MAX_LENGTH, parse_schedule
-from torchprobe.windows import Windows
 
 HORIZON = 120
 
@@ -45,7 +45,7 @@ def test_a_stage_applies_to_its_own_part():
 
 def test_a_timer_chooses_one_step_per_interval(monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr("torchprobe.windows.time.monotonic", lambda: clock[0])
+    monkeypatch.setattr("torchprobe.recording.windows.time.monotonic", lambda: clock[0])
     windows, due = Windows("stats", parse_schedule("every 30min")), []
     for number in range(10):
         clock[0] = number * 600.0

@@ -9,8 +9,8 @@ from loops import captures
 from support import nvtx_ranges, rows, script, torchprobe
 
 import torchprobe as tp
-from torchprobe import spans, timeline
 from torchprobe.errors import OptionError
+from torchprobe.recording import spans, timeline
 
 
 def spans_of(work):

@@ -14,9 +14,9 @@ from loops import Diary
 from support import python, rows, script
 
 import torchprobe as tp
-from torchprobe import spans, timeline
-from torchprobe.state import now
-from torchprobe.windows import WindowListener
+from torchprobe.recording import spans, timeline
+from torchprobe.recording.state import now
+from torchprobe.recording.windows import WindowListener
 
 
 @pytest.fixture

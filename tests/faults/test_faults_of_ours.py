@@ -20,8 +20,8 @@ assert train(options) == expected
 sys.exit(42)
 """
 HANG = """
-import torchprobe.watchdog
-torchprobe.watchdog.PATIENCE_SECONDS = 1
+import torchprobe.recording.watchdog
+torchprobe.recording.watchdog.PATIENCE_SECONDS = 1
 def misbehave(*_):
     while True:
         with contextlib.suppress(Exception): time.sleep(100)
@@ -88,14 +88,14 @@ def test_a_fault_on_cuda(loop, fault):
     "removal",
     [
         "del torch._C._dynamo.eval_frame.set_code_exec_strategy",
-        "from torchprobe import torch_private; torch_private.LOADER_NEXT = 'utils.data.gone.__next__'",
-        "from torchprobe import torch_private; torch_private.loader_position = lambda iterator: iterator._gone",
+        "from torchprobe.common import torch_private; torch_private.LOADER_NEXT = 'utils.data.gone.__next__'",
+        "from torchprobe.common import torch_private; torch_private.loader_position = lambda iterator: iterator._gone",
     ],
     ids=["dynamo", "loader class", "loader attribute"],
 )
 def test_guessing_steps_survives_a_torch_that_has_changed(removal):
     source = """
-        from torchprobe.auto.unmarked import watch_unmarked_loop
+        from torchprobe.launch.unmarked import watch_unmarked_loop
         watch_unmarked_loop(may_have_no_steps=True)
         for (batch,) in make_loader(3):
             model(batch.to(device)).sum().backward()

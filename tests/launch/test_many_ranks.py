@@ -7,7 +7,7 @@ import pytest
 from loops import FABRIC, HUGGING_FACE, LIGHTNING, LIGHTNING_TASK, MODEL, PHASES, captured_steps, captures, during
 from support import export, nvtx_ranges, python, report, rows, running, script, torchprobe, wait_until, warnings_in
 
-from torchprobe import ranks
+from torchprobe.rundir import ranks
 
 TORCHRUN = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}

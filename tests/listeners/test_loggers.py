@@ -101,7 +101,7 @@ def test_a_store_that_cannot_append_keeps_every_sample_and_is_never_called_by_th
             stored.append((remote, Path(local).read_text(), threading.current_thread()))
 
     fsspec.register_implementation("bucket", Bucket, clobber=True)
-    monkeypatch.setattr("torchprobe.listeners.publisher.SECONDS_PER_METRICS_FILE", 0)
+    monkeypatch.setattr("torchprobe.publish.listener.SECONDS_PER_METRICS_FILE", 0)
     train("bucket://name", trace="never"), train("bucket://name", trace="never")
     names, texts, threads = zip(*stored, strict=True)
     assert [json.loads(line)["step"] for line in "".join(texts).splitlines()] == [0, 2, 4] * 2

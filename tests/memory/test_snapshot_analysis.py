@@ -13,7 +13,7 @@ from support import OUTSIDE_DATA, python
 
 from torchprobe.analysis.snapshot import analyse_snapshot
 from torchprobe.analysis.snapshot.growth import Trend, steady_growth
-from torchprobe.analysis.snapshot.stacks import OWN_FOLDERS
+from torchprobe.common.frames import OWN_FOLDERS
 from torchprobe.report import snapshot_html, snapshot_text
 from torchprobe.report.flamegraph import flamegraph
 

@@ -11,8 +11,9 @@ from support import python
 from synthetic_captures import write_export
 from synthetic_runs import compared, report_json, report_text, steps, synchronised, write_run
 
+from torchprobe.common import units
 from torchprobe.errors import InputError
-from torchprobe.report import progress_bar, units
+from torchprobe.report import progress_bar
 from torchprobe.report.summary import closing_summary
 
 HOSTILE = "<script>$\\x{$ [red]{{7*7}}\x1b[2J\u202e\n日"

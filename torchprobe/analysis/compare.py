@@ -6,9 +6,9 @@ from typing import Any
 from torchprobe.analysis.run.columns import MEMORY
 from torchprobe.analysis.run.figures import Figures, elapsed_ms, parts_of
 from torchprobe.analysis.run.timing import MIN_STEADY_STEPS
+from torchprobe.common.units import format_bytes, format_ms
 from torchprobe.errors import InputError
-from torchprobe.files import FORMAT
-from torchprobe.report.units import format_bytes, format_ms
+from torchprobe.rundir.files import FORMAT
 
 Change = dict[str, Any]
 

@@ -13,10 +13,11 @@ from typing import Any
 
 from wrapt import register_post_import_hook
 
-from torchprobe import options, ranks
+from torchprobe import options
+from torchprobe.common.patches import Handle
 from torchprobe.log import harmless
 from torchprobe.nsight.session import current_session
-from torchprobe.patches import Handle
+from torchprobe.rundir import ranks
 
 _patches = Handle()
 
@@ -48,7 +49,7 @@ def _after_import(name: str, action: Callable[[ModuleType], None]) -> None:
 
 
 def _start_probe(is_worker: bool) -> None:
-    from torchprobe.auto.unmarked import watch_unmarked_loop
+    from torchprobe.launch.unmarked import watch_unmarked_loop
 
     watch_unmarked_loop(may_have_no_steps=is_worker)
 
@@ -63,7 +64,7 @@ class _AttachWhenUnpickled:
 
 def _also_attach(arguments: tuple[Any, ...], prepare: Callable[[str], dict[str, Any]]) -> Callable[[str], Any]:
     def wrapper(name: str) -> dict[str, Any]:
-        if (state := sys.modules.get("torchprobe.state")) and state.now.timeline:
+        if (state := sys.modules.get("torchprobe.recording.state")) and state.now.timeline:
             state.now.timeline.delegated = True
         return {**prepare(name), "torchprobe": _AttachWhenUnpickled(arguments)}
 

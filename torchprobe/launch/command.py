@@ -6,11 +6,12 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from torchprobe import options, ranks
+from torchprobe import options
 from torchprobe.errors import InputError
 from torchprobe.launch.attach import attach
 from torchprobe.launch.script import run_as_main
 from torchprobe.launch.supervisor import needs_nsys, own_command, supervise
+from torchprobe.rundir import ranks
 from torchprobe.schedule import IN_CODE
 
 

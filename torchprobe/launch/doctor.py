@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from torchprobe import __version__
+from torchprobe.common.version import __version__
 from torchprobe.launch.nsys import HOW_TO_INSTALL, version_of, writes_reports_promptly
 from torchprobe.options import PREFIX
 
@@ -46,7 +46,7 @@ def _gpu() -> Iterator[Check]:
     else:
         yield FAILED, "allocator", f"{backend} has no snapshots. Take `backend:` out of PYTORCH_CUDA_ALLOC_CONF."
 
-    from torchprobe import nvml
+    from torchprobe.listeners import nvml
 
     try:
         yield OK, "NVML", ", ".join(nvml.read_figures(nvml.find_gpu(str(properties.uuid))))

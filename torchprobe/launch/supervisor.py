@@ -16,12 +16,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from torchprobe import ranks
 from torchprobe.errors import InputError
 from torchprobe.launch import nsys, stub
 from torchprobe.log import say
 from torchprobe.nsight.session import Session, current_session
 from torchprobe.options import SESSION_VARIABLE, Options, resolve
+from torchprobe.rundir import ranks
 
 # A terminal sends these to a whole process group.
 _GROUP_SIGNALS = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGWINCH, signal.SIGCONT, signal.SIGTSTP)

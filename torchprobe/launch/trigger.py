@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torchprobe.analysis.run.progress import latest_progress
 from torchprobe.errors import InputError
-from torchprobe.files import FORMAT, TRIGGERS_FOLDER, save_new
+from torchprobe.rundir.files import FORMAT, TRIGGERS_FOLDER, save_new
 
 # Ranks look once a second. The rest is for a shared file system, and for steps that speed up.
 _NOTICE_SECONDS = 4

@@ -9,7 +9,7 @@ from torch.cuda import is_current_stream_capturing
 
 from torchprobe.events import Listener, Step
 from torchprobe.memory import allocator
-from torchprobe.run import Run
+from torchprobe.recording.run import Run
 
 _MAX_PENDING_EVENTS = 4096
 _READ_INTERVAL_NS = 25_000_000

@@ -4,11 +4,11 @@ import gc
 from collections.abc import Callable
 from time import perf_counter_ns
 
+from torchprobe.common.torch_private import never_compiled
 from torchprobe.events import Listener
-from torchprobe.ranges import start_range
-from torchprobe.run import Run
-from torchprobe.state import now
-from torchprobe.torch_private import never_compiled
+from torchprobe.recording.ranges import start_range
+from torchprobe.recording.run import Run
+from torchprobe.recording.state import now
 
 
 class GarbageCollections(Listener):

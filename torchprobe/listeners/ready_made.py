@@ -1,8 +1,8 @@
 """Keeps the ready-made ranges on while the Probe runs."""
 
-from torchprobe.auto.ready_made import add_ready_made_ranges
 from torchprobe.events import Listener
-from torchprobe.run import Run
+from torchprobe.hooks.ready_made import add_ready_made_ranges
+from torchprobe.recording.run import Run
 
 
 class ReadyMadeRanges(Listener):

@@ -4,12 +4,12 @@ import time
 from time import perf_counter_ns
 from typing import Any
 
+from torchprobe.common.resident import add_resident_bytes
+from torchprobe.common.torch_private import frames_compiled
 from torchprobe.events import Listener, Step
 from torchprobe.log import harmless
-from torchprobe.resident import add_resident_bytes
-from torchprobe.run import Run
-from torchprobe.spans import Span
-from torchprobe.torch_private import frames_compiled
+from torchprobe.recording.run import Run
+from torchprobe.recording.spans import Span
 
 _RSS_INTERVAL_NS = 20_000_000
 

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 
 from torchprobe.events import Listener, Step
 from torchprobe.log import say
-from torchprobe.run import Run
+from torchprobe.recording.run import Run
 
 MAX_WINDOWS = 3
 WINDOW_STEPS = {"capture": 3, "trace": 3, "snapshot": 1, "stats": 3}

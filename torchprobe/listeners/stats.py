@@ -4,13 +4,13 @@ import time
 
 import torch
 
-from torchprobe import ranges
+from torchprobe.common.resident import add_resident_bytes
 from torchprobe.events import Listener, Step
 from torchprobe.log import harmless
 from torchprobe.memory import allocator
-from torchprobe.resident import add_resident_bytes
-from torchprobe.run import Run
-from torchprobe.state import now
+from torchprobe.recording import ranges
+from torchprobe.recording.run import Run
+from torchprobe.recording.state import now
 
 _MIN_CPU_INTERVAL_SECONDS = 0.1
 _ALLOCATOR_FIGURES = ("allocated_bytes", "reserved_bytes", "peak_bytes", "alloc_retries")
@@ -63,7 +63,7 @@ class DeviceStats(Listener):
     def _start_nvml(self, device: int) -> None:
         self._nvml_figures = {}
         with harmless("reading GPU utilisation, power and temperature from NVML"):
-            from torchprobe import nvml
+            from torchprobe.listeners import nvml
 
             gpu = nvml.find_gpu(str(torch.cuda.get_device_properties(device).uuid))
 

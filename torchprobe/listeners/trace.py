@@ -10,9 +10,9 @@ from torch.profiler import ProfilerActivity, record_function
 
 from torchprobe.events import Listener, Step
 from torchprobe.log import say
-from torchprobe.profiler_slot import run_in_slot
-from torchprobe.spans import Span
-from torchprobe.windows import Window, WindowListener
+from torchprobe.recording.profiler_slot import run_in_slot
+from torchprobe.recording.spans import Span
+from torchprobe.recording.windows import Window, WindowListener
 
 
 class _Annotations(Listener):

@@ -4,9 +4,9 @@ import json
 import time
 
 from torchprobe.events import TRAIN, Listener
-from torchprobe.files import TRIGGERS_FOLDER
 from torchprobe.log import warn_once
-from torchprobe.run import Run
+from torchprobe.recording.run import Run
+from torchprobe.rundir.files import TRIGGERS_FOLDER
 
 
 class Triggers(Listener):

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchprobe.common.torch_private import never_compiled
 from torchprobe.log import harmless
-from torchprobe.torch_private import never_compiled
 
 WATCHING = "watching GPU memory"
 """One name for all our failures here, so that one fault gives one warning."""

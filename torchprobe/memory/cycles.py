@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from torchprobe.report.units import printable
+from torchprobe.common.units import printable
 
 _MAX_LINKS = 12
 

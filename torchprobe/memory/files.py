@@ -46,9 +46,9 @@ def _explain(save: Save, path: Path | None, raw: dict[str, Any], with_flamegraph
     from torchprobe.analysis.snapshot.device import Snapshot
     from torchprobe.analysis.snapshot.pictures import folded_stacks
     from torchprobe.analysis.snapshot.summary import summarise
+    from torchprobe.common.units import printable
     from torchprobe.report.flamegraph import flamegraph
     from torchprobe.report.snapshot_text import render
-    from torchprobe.report.units import printable
 
     snapshot = Snapshot(raw)
     failed = [device for device in snapshot.devices if device.oom]

@@ -5,7 +5,7 @@ from time import time_ns
 
 from torchprobe.analysis.snapshot.context import Context, Failure, Moment
 from torchprobe.analysis.snapshot.growth import Trend
-from torchprobe.analysis.snapshot.stacks import OWN_FOLDERS
+from torchprobe.common.frames import OWN_FOLDERS
 
 _MAX_MOMENTS = 20_000
 

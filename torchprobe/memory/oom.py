@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from torchprobe.analysis.snapshot.context import Failure
-from torchprobe.files import safe_name
+from torchprobe.common.torch_private import never_compiled
 from torchprobe.log import harmless, say
-from torchprobe.torch_private import never_compiled
+from torchprobe.rundir.files import safe_name
 
 from . import allocator
 from .failure import observed_failure, out_of_memory_in, passed_the_observer, raised_failure, trace_entry

@@ -3,8 +3,8 @@
 import torch
 
 from torchprobe.analysis.snapshot.growth import Trend
+from torchprobe.common.units import counted, format_bytes
 from torchprobe.events import TRAIN
-from torchprobe.report.units import counted, format_bytes
 
 from . import allocator
 

@@ -12,13 +12,13 @@ from typing import cast
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from torchprobe.blocks import Block
+from torchprobe.common.torch_private import never_compiled
 from torchprobe.errors import OptionError
-from torchprobe.files import save_new
 from torchprobe.log import harmless
-from torchprobe.ranks import current_rank
-from torchprobe.state import now
-from torchprobe.torch_private import never_compiled
+from torchprobe.recording.blocks import Block
+from torchprobe.recording.state import now
+from torchprobe.rundir.files import save_new
+from torchprobe.rundir.ranks import current_rank
 
 from . import allocator
 from .history import history

@@ -14,11 +14,11 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from torchprobe import ranks
-from torchprobe.files import save_new
 from torchprobe.log import harmless, say, warn_once
 from torchprobe.nsight.scrub import write_scrubbed
 from torchprobe.options import SESSION_VARIABLE
+from torchprobe.rundir import ranks
+from torchprobe.rundir.files import save_new
 
 TRIGGER_RANGE, TRIGGER_DOMAIN = "window", "torchprobe.window"
 REPORT_STEM = "window"

@@ -6,7 +6,7 @@ import signal
 import threading
 from collections.abc import Callable
 
-from torchprobe.patches import Handle
+from torchprobe.common.patches import Handle
 
 _guard = Handle()
 os.register_at_fork(after_in_child=_guard.remove)

@@ -11,17 +11,17 @@ from typing import Any, overload
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from torchprobe import ranks
-from torchprobe.blocks import Block, Function
-from torchprobe.files import RUNS_FOLDER
+from torchprobe.common.patches import Handle
+from torchprobe.common.torch_private import never_compiled
 from torchprobe.log import harmless
 from torchprobe.nsight.session import TRIGGER_DOMAIN, TRIGGER_RANGE, Session, current_session
 from torchprobe.nsight.termination import before_dying_of_sigterm
-from torchprobe.patches import Handle
-from torchprobe.ranges import start_range
-from torchprobe.run import Run
-from torchprobe.state import now
-from torchprobe.torch_private import never_compiled
+from torchprobe.recording.blocks import Block, Function
+from torchprobe.recording.ranges import start_range
+from torchprobe.recording.run import Run
+from torchprobe.recording.state import now
+from torchprobe.rundir import ranks
+from torchprobe.rundir.files import RUNS_FOLDER
 
 
 def _running() -> Run | None:

@@ -51,7 +51,7 @@ def compare(before: Path, after: Path, threshold_percent: float, as_json: bool) 
 
 @contextmanager
 def _one_line_errors() -> Iterator[None]:
-    from .units import printable
+    from torchprobe.common.units import printable
 
     try:
         yield
@@ -84,9 +84,9 @@ def _reader_for(path: Path) -> Callable[[Path], _Views]:
 def _analyse_run(path: Path, with_files: bool = False) -> "RunAnalysis":
     from torchprobe.analysis.run.attachments import add_attachments
     from torchprobe.analysis.run.job import analyse_steps
-    from torchprobe.analysis.run.layout import find_run, rank_folders
     from torchprobe.analysis.run.rank_tables import table_bytes
     from torchprobe.analysis.run.records import Reader
+    from torchprobe.rundir.layout import find_run, rank_folders
 
     from .progress_bar import progress_bar
 

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from html import escape
 
 from torchprobe.analysis.snapshot.pictures import FoldedStacks
-
-from .units import format_bytes, format_share, printable
+from torchprobe.common.units import format_bytes, format_share, printable
 
 _WIDTH, _ROW, _CHARACTER = 1100, 18, 6.7
 _NARROWEST = 0.5

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from torchprobe.common.units import counted, format_ns, format_share
+
 from .sections import Table, left_out
-from .units import counted, format_ns, format_share
 
 MAX_DEVICES = 16
 

@@ -8,7 +8,7 @@ from urllib.parse import quote
 from torchprobe.analysis.run.job import RunAnalysis
 
 from . import nsys_tables, run_tables
-from .page import render_page
+from .templating import render_page
 
 MAX_LINKS = 2000
 

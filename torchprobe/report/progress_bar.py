@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from .units import format_bytes
+from torchprobe.common.units import format_bytes
 
 MIN_BYTES = 64 * 2**20
 WIDTH = 30

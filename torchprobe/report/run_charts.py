@@ -10,10 +10,10 @@ from torchprobe.analysis.run.finding import where
 from torchprobe.analysis.run.job import RunAnalysis
 from torchprobe.analysis.run.series import MAX_POINTS
 from torchprobe.analysis.run.timing import GAP, PARTS
+from torchprobe.common.units import format_ms, printable
 
 from .charts import ALERT, COLORS, GREY, chart
 from .run_tables import part_label
-from .units import format_ms, printable
 
 MAX_HEAT_ROWS = 128
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from torchprobe.analysis.run.columns import MEMORY, PHASES
 from torchprobe.analysis.run.figures import Figures, elapsed_ms, parts_of
+from torchprobe.common.units import counted, format_bytes, format_ms, format_rate, format_share
 
 from .sections import Table, left_out
-from .units import counted, format_bytes, format_ms, format_rate, format_share
 
 MAX_STAGES = 8
 MAX_RANKS = 16

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from .units import printable
+from torchprobe.common.units import printable
 
 MAX_CELL = 70
 

@@ -12,12 +12,12 @@ from torchprobe.analysis.snapshot.device import Snapshot
 from torchprobe.analysis.snapshot.pictures import CACHED, EARLIER, Pictures, SegmentRow, Timeline, pictures
 from torchprobe.analysis.snapshot.reader import read_snapshot
 from torchprobe.analysis.snapshot.summary import summarise
+from torchprobe.common.units import format_bytes
 
 from .charts import ALERT, COLORS, GREY, chart
 from .flamegraph import flamegraph
-from .page import render_page
 from .snapshot_text import facts, headline
-from .units import format_bytes
+from .templating import render_page
 
 _MAX_HOLDERS = 50
 _MAX_DEVICES = 16

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .units import counted, format_bytes, printable
+from torchprobe.common.units import counted, format_bytes, printable
 
 _HOLDERS_AT_FAILURE, _HOLDERS = 5, 12
 

@@ -6,11 +6,11 @@ from collections import Counter
 from pathlib import Path
 
 from torchprobe.analysis.run.job import analyse_steps
-from torchprobe.analysis.run.layout import rank_folders
 from torchprobe.analysis.run.records import Reader
+from torchprobe.common.units import counted, format_ms, format_share, printable
+from torchprobe.rundir.layout import rank_folders
 
 from .run_tables import part_label, rates, shares
-from .units import counted, format_ms, format_share, printable
 
 # This runs inside the job, so what it reads is bounded.
 TAIL_BYTES = 2 * 2**20

@@ -5,8 +5,9 @@ from typing import Any
 
 from rich.cells import cell_len
 
+from torchprobe.common.units import printable
+
 from .sections import Table
-from .units import printable
 
 
 def render(headline: str, report: dict[str, Any], tables: Iterable[Table], healthy: str | None = None) -> str:

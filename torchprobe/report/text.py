@@ -2,10 +2,11 @@
 
 from typing import Any
 
+from torchprobe.common.units import format_bytes, format_ms, format_rate, printable
+
 from . import nsys_tables, run_tables
 from .sections import Table, left_out
 from .terminal import render
-from .units import format_bytes, format_ms, format_rate, printable
 
 MAX_FILES = 12
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from torchprobe.files import FORMAT
-from torchprobe.report.units import counted
+from torchprobe.common.units import counted
+from torchprobe.rundir.files import FORMAT
 
 from .attribution import Attribution, Kernels, Launches, attribute, groups, without_overlap
 from .database import KERNELS, OPEN_ENDED, Array, Ranges, open_export

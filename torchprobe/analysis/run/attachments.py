@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from torchprobe.errors import InputError
-
-from .layout import RankFolder
+from torchprobe.rundir.layout import RankFolder
 
 MAX_ANALYSED = 8
 """Of each kind. The rest are listed, and `report` reads any of them alone."""

@@ -5,7 +5,7 @@ from statistics import median
 
 import numpy as np
 
-from torchprobe.report.units import format_ms, format_share
+from torchprobe.common.units import format_ms, format_share
 
 from .finding import Finding, finding
 from .timing import DATA, GAP, Timing, block_means, without_rare_peaks

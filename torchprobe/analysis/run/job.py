@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from torchprobe.common.units import counted
 from torchprobe.errors import InputError
-from torchprobe.files import FORMAT
-from torchprobe.report.units import counted
+from torchprobe.rundir.files import FORMAT
+from torchprobe.rundir.layout import RankFolder
 
 from .columns import Array, SpanTotal
 from .figures import Figures, elapsed_ms, job_figures, keep_largest_spans, rank_figures, span_figures
 from .finding import Finding
 from .input_bound import MIN_MEDIAN_MS, DataWait, data_wait, find_input_bound
-from .layout import RankFolder
 from .memory_growth import Growth, find_memory_growth, memory_growth
 from .rank_tables import Steps, check_stage_count, read_rank
 from .records import Reader, Row

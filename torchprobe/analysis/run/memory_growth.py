@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torchprobe.report.units import counted, format_bytes
+from torchprobe.common.units import counted, format_bytes
 
 from .columns import Array
 from .finding import Finding, finding

@@ -4,7 +4,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from .layout import RankFolder, rank_folders
+from torchprobe.rundir.layout import RankFolder, rank_folders
+
 from .records import Reader, Row
 
 _TAIL_BYTES = (2**14, 2**20, 2**25)  # a long validation, or rows with thousands of spans, need a longer look

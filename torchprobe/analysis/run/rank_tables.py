@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from torchprobe.errors import InputError
+from torchprobe.rundir.layout import RankFolder
 
 from . import columns
 from .columns import Array, Columns, SpanTotal
-from .layout import RankFolder
 from .records import Reader, Row
 
 MAX_RANK_BYTES = 8 * 2**30

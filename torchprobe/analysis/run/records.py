@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import orjson
 
 from torchprobe.errors import InputError
-from torchprobe.files import FORMAT
+from torchprobe.rundir.files import FORMAT
 
 Row = dict[str, Any]
 Converted = TypeVar("Converted")

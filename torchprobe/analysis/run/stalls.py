@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from torchprobe.report.units import format_ms
+from torchprobe.common.units import format_ms
 
 from .columns import Array
 from .finding import BLAME_ORDER, Finding, finding, phase_of, where

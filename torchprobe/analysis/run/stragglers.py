@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from torchprobe.report.units import format_ms, format_share
+from torchprobe.common.units import format_ms, format_share
 
 from .columns import Array
 from .finding import BLAME_ORDER, Finding, finding, phase_of, where

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torchprobe.errors import InputError
-from torchprobe.files import FORMAT
+from torchprobe.rundir.files import FORMAT
 
 from .growth import Trend
 from .values import text, text_or_none, whole, whole_or_none

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from torchprobe.report.units import counted, format_share
-from torchprobe.report.units import format_bytes as size
+from torchprobe.common.units import counted, format_share
+from torchprobe.common.units import format_bytes as size
 
 from .causes import EXTERNAL, FRAGMENTATION, LEAK, OVERSIZED, WORKING_SET, causes, could_never_fit
 from .device import Snapshot

@@ -3,9 +3,11 @@
 from collections import Counter, defaultdict
 from typing import Any
 
+from torchprobe.common.frames import Frame
+
 from .device import Device
 from .layout import Block
-from .stacks import BACKWARD, Frame
+from .stacks import BACKWARD
 
 OLDER = "(older than the history)"
 _IN_BACKWARD = "(backward pass)"

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from itertools import groupby, pairwise, takewhile
 from typing import NamedTuple
 
+from torchprobe.common.frames import Frame
+
 from .history import Allocation, History
-from .stacks import BACKWARD, FORWARD, OPTIMIZER, SETUP, Frame, Stack
+from .stacks import BACKWARD, FORWARD, OPTIMIZER, SETUP, Stack
 
 _MIN_ROUNDS = 3
 _LAYERS_WITH_WEIGHTS = ("nn/modules/linear.py", "nn/modules/conv.py")

@@ -15,8 +15,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
 
+from torchprobe.common.units import format_bytes, printable
 from torchprobe.errors import InputError
-from torchprobe.report.units import format_bytes, printable
 
 Result = TypeVar("Result")
 

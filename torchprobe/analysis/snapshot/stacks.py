@@ -3,58 +3,15 @@
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+from torchprobe.common.frames import OWN_FOLDERS, RUNTIME, TORCH_PATH, Frame
 
 from .values import text, whole
 
 FORWARD, BACKWARD, OPTIMIZER, SETUP = "forward", "backward", "optimizer", "setup"
 
-_PACKAGE = Path(__file__).parents[2]
-OWN_FOLDERS = [f"{_PACKAGE}/"]
-if not (_PACKAGE / "adapters").is_dir():  # a checkout keeps them beside the package
-    OWN_FOLDERS.append(f"{_PACKAGE.parent}/adapters/")
-
 _NATIVE = re.compile(r"^(\?\?)?$|\.(c|cc|cpp|cxx|cu|cuh|h|hpp|inc|tcc|o|S|so(\.\d+)*)$")
-_TORCH = re.compile(r"-packages/(func)?torch/|(^|/)torch/(nn|optim|autograd|utils|cuda|amp|fx|distributed|_\w+)\b")
-_PLUMBING = re.compile(r"^<(frozen |eval_with_key)|/torchinductor_|/lib(64)?/python\d\.\d+t?/|/Lib/|/bin/[\w-]+$")
-_USER, _LIBRARY, _RUNTIME = range(3)
-
-
-class Frame(NamedTuple):
-    file: str
-    line: int
-    function: str
-
-    @property
-    def posix_path(self) -> str:
-        return self.file.replace("\\", "/")
-
-    @property
-    def short_name(self) -> str:
-        return f"{self.posix_path.rpartition('/')[2]}:{self.line}"
-
-    @property
-    def owner(self) -> int:
-        path = self.posix_path
-        if _TORCH.search(path):
-            return _RUNTIME
-        if "/site-packages/" in path or "/dist-packages/" in path:
-            return _LIBRARY
-        return _RUNTIME if _PLUMBING.search(path) else _USER
-
-    @property
-    def is_users(self) -> bool:
-        return self.owner == _USER
-
-    @property
-    def calls_module(self) -> bool:
-        return self.function == "_call_impl"
-
-    def within(self, *parts: str) -> bool:
-        """Whether the file is, or is in, one of these parts of torch."""
-        path = self.posix_path
-        return any(f"torch/{part}" in path for part in parts)
 
 
 class Stack:
@@ -73,7 +30,7 @@ class Stack:
     @cached_property
     def via(self) -> Frame | None:
         """The line of a library, such as a model zoo, that did the work for the user's line."""
-        inner = next((frame for frame in self.frames if frame.owner != _RUNTIME), None)
+        inner = next((frame for frame in self.frames if frame.owner != RUNTIME), None)
         return None if inner == self.site else inner
 
     @cached_property
@@ -92,7 +49,7 @@ class Stack:
     def phase(self) -> str | None:
         frames = self.frames
         # Only on the autograd engine's threads is Python entered through torch, as for a checkpoint.
-        if self.starts_backward or (frames and _TORCH.search(frames[-1].posix_path)):
+        if self.starts_backward or (frames and TORCH_PATH.search(frames[-1].posix_path)):
             return BACKWARD
         for depth, frame in enumerate(frames):
             if frame.calls_module or frame.function in ("forward", "training_step"):

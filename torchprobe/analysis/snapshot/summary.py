@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from torchprobe.files import FORMAT
-from torchprobe.report.units import counted, format_bytes
+from torchprobe.common.units import counted, format_bytes
+from torchprobe.rundir.files import FORMAT
 
 from .device import Device, Snapshot
 from .evidence import Evidence

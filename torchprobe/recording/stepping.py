@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from torchprobe.blocks import Block, Function
+from torchprobe.common.torch_private import never_compiled, transparent_wrapper
 from torchprobe.errors import OptionError
 from torchprobe.events import TRAIN, Step
 from torchprobe.log import warn_once
+from torchprobe.recording.blocks import Block, Function
+from torchprobe.recording.spans import span
+from torchprobe.recording.state import now
+from torchprobe.recording.timeline import OpenStep, Timeline
 from torchprobe.schedule import stage_name
-from torchprobe.spans import span
-from torchprobe.state import now
-from torchprobe.timeline import OpenStep, Timeline
-from torchprobe.torch_private import never_compiled, transparent_wrapper
 
 if TYPE_CHECKING:
     from torchprobe.probe import Probe

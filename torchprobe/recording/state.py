@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from torchprobe.options import disabled_from_outside
-from torchprobe.ranges import DEFAULT_DOMAIN, profiler_attached
+from torchprobe.recording.ranges import DEFAULT_DOMAIN, profiler_attached
 
 if TYPE_CHECKING:
     from torchprobe.probe import Probe
-    from torchprobe.timeline import Timeline
+    from torchprobe.recording.timeline import Timeline
 
 
 class _Now:

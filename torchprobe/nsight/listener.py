@@ -6,16 +6,16 @@ import sys
 
 import torch
 
+from torchprobe.common.patches import Handle
 from torchprobe.events import Step
 from torchprobe.log import warn_once
 from torchprobe.nsight.session import current_session
 from torchprobe.nsight.window import window as nsight_window
-from torchprobe.patches import Handle
-from torchprobe.profiler_slot import run_in_slot
-from torchprobe.ranges import profiler_attached
-from torchprobe.run import Run
-from torchprobe.state import now
-from torchprobe.windows import Window, WindowListener
+from torchprobe.recording.profiler_slot import run_in_slot
+from torchprobe.recording.ranges import profiler_attached
+from torchprobe.recording.run import Run
+from torchprobe.recording.state import now
+from torchprobe.recording.windows import Window, WindowListener
 
 
 def _command_that_would_work(schedule: str) -> str:

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 import psutil
 
-from torchprobe.files import safe_name
 from torchprobe.log import warn_once
+from torchprobe.rundir.files import safe_name
 
 _RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE"),

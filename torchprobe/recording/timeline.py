@@ -7,14 +7,14 @@ from threading import get_ident
 from time import perf_counter_ns
 from typing import TYPE_CHECKING
 
-from torchprobe.dispatch import Listeners
+from torchprobe.common.torch_private import never_compiled
 from torchprobe.events import TRAIN, Step
-from torchprobe.ranges import DEFAULT_DOMAIN, start_range
-from torchprobe.state import now
-from torchprobe.torch_private import never_compiled
+from torchprobe.recording.dispatch import Listeners
+from torchprobe.recording.ranges import DEFAULT_DOMAIN, start_range
+from torchprobe.recording.state import now
 
 if TYPE_CHECKING:
-    from torchprobe.spans import Span
+    from torchprobe.recording.spans import Span
 
 MAX_SPAN_NAMES = 20_000
 OTHER_SPANS = "(other spans)"

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from torchprobe.common.patches import Handle
+from torchprobe.common.torch_private import PROFILER_ENTRY_POINTS, locate, profiler_is_running
 from torchprobe.log import harmless, warn_once
-from torchprobe.patches import Handle
-from torchprobe.torch_private import PROFILER_ENTRY_POINTS, locate, profiler_is_running
 
 
 def _is_taken() -> bool:

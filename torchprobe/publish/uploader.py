@@ -10,9 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchprobe.destinations import Destination
 from torchprobe.log import warn_of_failure, warn_once
-from torchprobe.watchdog import PATIENCE_SECONDS
+from torchprobe.publish.destinations import Destination
+from torchprobe.recording.watchdog import PATIENCE_SECONDS
 
 _SLOWEST_BYTES_PER_SECOND = 1_000_000
 

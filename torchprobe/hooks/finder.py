@@ -13,14 +13,14 @@ from typing import Any
 
 import torch
 
-from torchprobe.auto.hooks import hook_updates, inside
-from torchprobe.auto.trained_models import TrainedModels
+from torchprobe.common.patches import Handle
+from torchprobe.common.torch_private import LOADER_NEXT, loader_length, loader_position, locate, never_compiled
 from torchprobe.events import TRAIN, VALIDATION, Listener
-from torchprobe.patches import Handle
-from torchprobe.spans import Span, span
-from torchprobe.state import now
-from torchprobe.timeline import OpenStep, Timeline
-from torchprobe.torch_private import LOADER_NEXT, loader_length, loader_position, locate, never_compiled
+from torchprobe.hooks.torch_calls import hook_updates, inside
+from torchprobe.hooks.trained_models import TrainedModels
+from torchprobe.recording.spans import Span, span
+from torchprobe.recording.state import now
+from torchprobe.recording.timeline import OpenStep, Timeline
 
 
 class _Guess:

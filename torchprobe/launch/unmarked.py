@@ -4,10 +4,10 @@ import os
 
 from torch.utils.data import get_worker_info
 
-from torchprobe.auto.finder import StepFinder
+from torchprobe.hooks.finder import StepFinder
 from torchprobe.probe import Probe
-from torchprobe.state import now
-from torchprobe.timeline import Timeline
+from torchprobe.recording.state import now
+from torchprobe.recording.timeline import Timeline
 
 
 class _UnmarkedLoop:

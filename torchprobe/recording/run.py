@@ -17,15 +17,16 @@ from typing import Any
 import orjson
 import torch
 
-from torchprobe import __version__, ranks
+from torchprobe.common.version import __version__
 from torchprobe.events import Step
-from torchprobe.files import FORMAT, RUNS_FOLDER, save_new
 from torchprobe.log import harmless, warn_once
 from torchprobe.memory import allocator
 from torchprobe.options import Options
-from torchprobe.ranges import profiler_attached
-from torchprobe.timeline import Timeline
-from torchprobe.windows import Windows
+from torchprobe.recording.ranges import profiler_attached
+from torchprobe.recording.timeline import Timeline
+from torchprobe.recording.windows import Windows
+from torchprobe.rundir import ranks
+from torchprobe.rundir.files import FORMAT, RUNS_FOLDER, save_new
 
 TICK_SECONDS = 1.0
 _MAX_UNWRITTEN_ROWS = 500_000

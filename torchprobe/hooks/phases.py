@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from torchprobe.auto.hooks import hook_calls, hook_updates, inside
-from torchprobe.patches import Handle
-from torchprobe.spans import Span, span
-from torchprobe.state import now
+from torchprobe.common.patches import Handle
+from torchprobe.hooks.torch_calls import hook_calls, hook_updates, inside
+from torchprobe.recording.spans import Span, span
+from torchprobe.recording.state import now
 
 # By id, so that a copy is not watched, and an entry goes when its object does.
 _models: dict[int, Handle] = {}

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from wrapt import register_post_import_hook
 
-from torchprobe.auto.annotations import annotate_methods, repeat_in_workers
-from torchprobe.auto.hooks import hook_calls, inside
+from torchprobe.common.patches import Handle
+from torchprobe.common.torch_private import LOADER_FETCHER_INIT, LOADER_NEXT_INDEX, locate
+from torchprobe.hooks.annotations import annotate_methods, repeat_in_workers
+from torchprobe.hooks.torch_calls import hook_calls, inside
 from torchprobe.log import harmless
-from torchprobe.patches import Handle
-from torchprobe.spans import span
-from torchprobe.torch_private import LOADER_FETCHER_INIT, LOADER_NEXT_INDEX, locate
+from torchprobe.recording.spans import span
 
 _MESSAGE_PASSING = ("propagate", "message", "aggregate", "message_and_aggregate", "update")
 _SAMPLING = ("sample_from_nodes", "sample_from_edges")

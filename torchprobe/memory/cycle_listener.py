@@ -7,12 +7,12 @@ from pathlib import Path
 
 import torch
 
+from torchprobe.common.units import format_bytes
 from torchprobe.events import Listener, Step
-from torchprobe.files import safe_name
 from torchprobe.log import say
 from torchprobe.memory.cycles import Cycle, tensor_cycles
-from torchprobe.report.units import format_bytes
-from torchprobe.run import Run
+from torchprobe.recording.run import Run
+from torchprobe.rundir.files import safe_name
 
 _FIRST_STEPS = 5
 _STEPS_BETWEEN_CHECKS = 50

@@ -7,7 +7,6 @@ from time import time_ns
 import torch
 
 from torchprobe.events import Listener, Step
-from torchprobe.files import safe_name
 from torchprobe.log import harmless, warn_once
 from torchprobe.memory import allocator
 from torchprobe.memory.files import collector_paused, save_snapshot
@@ -16,7 +15,8 @@ from torchprobe.memory.journal import Journal
 from torchprobe.memory.oom import Watch, watches
 from torchprobe.memory.risk import Risk
 from torchprobe.options import Memory
-from torchprobe.run import Run
+from torchprobe.recording.run import Run
+from torchprobe.rundir.files import safe_name
 
 
 class MemoryWatcher(Listener):

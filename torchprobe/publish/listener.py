@@ -4,11 +4,11 @@ import time
 from functools import partial
 from pathlib import Path
 
-from torchprobe.destinations import Destination, destinations
 from torchprobe.events import Listener, Step
 from torchprobe.log import warn_once
-from torchprobe.run import Run, Table
-from torchprobe.uploader import Uploader, gzipped, written
+from torchprobe.publish.destinations import Destination, destinations
+from torchprobe.publish.uploader import Uploader, gzipped, written
+from torchprobe.recording.run import Run, Table
 
 SECONDS_PER_METRICS_FILE = 60
 _MAX_UNSENT_ROWS = 100_000

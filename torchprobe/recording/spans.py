@@ -17,14 +17,14 @@ from typing import Any, overload
 
 from torch.compiler import is_dynamo_compiling
 
-from torchprobe import ranges
-from torchprobe.blocks import Block, Function, Manager
+from torchprobe.common.torch_private import never_compiled
 from torchprobe.errors import OptionError
 from torchprobe.events import PHASES
-from torchprobe.ranges import DEFAULT_DOMAIN, Category, Color, Payload
-from torchprobe.state import now
-from torchprobe.timeline import add_span
-from torchprobe.torch_private import never_compiled
+from torchprobe.recording import ranges
+from torchprobe.recording.blocks import Block, Function, Manager
+from torchprobe.recording.ranges import DEFAULT_DOMAIN, Category, Color, Payload
+from torchprobe.recording.state import now
+from torchprobe.recording.timeline import add_span
 
 _MAX_CACHED = 50_000
 _cache: dict[Any, Span] = {}

@@ -8,12 +8,12 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from torchprobe.events import TRAIN, Listener, Step
-from torchprobe.files import safe_name
 from torchprobe.log import harmless, warn_once
+from torchprobe.rundir.files import safe_name
 from torchprobe.schedule import Schedule, Steps
 
 if TYPE_CHECKING:
-    from torchprobe.run import Run
+    from torchprobe.recording.run import Run
 
 
 class Windows:

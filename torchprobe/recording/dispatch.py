@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 from torchprobe.events import Listener, Step
 from torchprobe.log import warn_of_failure
-from torchprobe.state import now
-from torchprobe.watchdog import Watchdog
+from torchprobe.recording.state import now
+from torchprobe.recording.watchdog import Watchdog
 
 if TYPE_CHECKING:
-    from torchprobe.spans import Span
+    from torchprobe.recording.spans import Span
 
 _OPENING_HOOKS = ("on_start", "on_step_start", "on_span_start", "on_phase", "on_error")
 _CLOSING_HOOKS = ("on_step_end", "on_span_end", "on_close")

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 from torch.compiler import is_dynamo_compiling
 
-from torchprobe.torch_private import transparent_wrapper
+from torchprobe.common.torch_private import transparent_wrapper
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Manager = AbstractContextManager[Any]

@@ -13,10 +13,10 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
+from torchprobe.common.patches import Handle, Wrap
+from torchprobe.common.torch_private import LOADER_WORKER_MAIN, locate, transparent_wrapper
 from torchprobe.errors import OptionError
-from torchprobe.patches import Handle, Wrap
-from torchprobe.spans import span
-from torchprobe.torch_private import LOADER_WORKER_MAIN, locate, transparent_wrapper
+from torchprobe.recording.spans import span
 
 # For spawned workers, which start from a fresh import: what to call there, and with what.
 _for_workers: dict[Handle, tuple[Callable[..., Any], tuple[Any, ...]]] = {}

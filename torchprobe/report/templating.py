@@ -4,7 +4,7 @@ from functools import cache
 
 import jinja2
 
-from . import units
+from torchprobe.common import units
 
 
 @cache

@@ -13,9 +13,9 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from torchprobe.common.patches import Handle, Wrap
+from torchprobe.common.torch_private import keep_optimizer_hooks_eager, never_compiled, transparent_wrapper
 from torchprobe.log import warn_of_failure
-from torchprobe.patches import Handle, Wrap
-from torchprobe.torch_private import keep_optimizer_hooks_eager, never_compiled, transparent_wrapper
 
 Chooser = Callable[[Any], AbstractContextManager[Any] | None]
 _FOLLOWING = "following the loop"

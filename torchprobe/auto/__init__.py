@@ -1,1 +1,0 @@
-"""Steps and phases found in loops that do not mark them."""

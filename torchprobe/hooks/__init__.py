@@ -1,0 +1,1 @@
+"""Everything that patches torch: step inference, `instrument` and `annotate`."""

@@ -1,0 +1,1 @@
+"""Sends metrics and finished files to loggers and URLs."""

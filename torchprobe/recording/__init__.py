@@ -1,0 +1,1 @@
+"""Spans, steps and their tape, and the calling of listeners."""
