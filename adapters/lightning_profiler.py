@@ -13,10 +13,11 @@ from torchprobe.adapters.lightning_callback import ProbeCallback
 from torchprobe.adapters.lightning_private import trainer_of
 
 from torchprobe.common.torch_private import never_compiled
+from torchprobe.events import MAX_SPAN_NAMES
 from torchprobe.log import harmless
 from torchprobe.recording.blocks import Manager
 from torchprobe.recording.spans import span
-from torchprobe.recording.timeline import MAX_SPAN_NAMES, add_span
+from torchprobe.recording.timeline import add_span
 
 _Open = list[tuple["_Action", Callable[..., Any], int]]
 

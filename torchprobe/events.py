@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 TRAIN = "train"
 VALIDATION = "validation"
 PHASES = ("data", "forward", "backward", "optimizer")
+MAX_SPAN_NAMES = 20_000
+OTHER_SPANS = "(other spans)"
 
 
 class Step:

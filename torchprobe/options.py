@@ -171,6 +171,8 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "output": _output,
     "capture": parse_schedule,
     "trace": parse_schedule,
+    "trace_stacks": _switch,
+    "trace_shapes": _switch,
     "snapshot": parse_schedule,
     "stats": parse_schedule,
     "inspect": _inspect,
@@ -182,6 +184,7 @@ _PARSERS: dict[str, Callable[[Any, str], Any]] = {
     "upload": _upload,
     "disable": _switch,
 }
+_TRACE_SWITCHES = {"trace_stacks": "with_stack", "trace_shapes": "record_shapes"}
 _DEFAULT_SCHEDULES = {"capture": "never", "trace": "never", "snapshot": "never", "stats": "every 50"}
 
 
@@ -230,6 +233,8 @@ def resolve(code: Mapping[str, Any]) -> tuple[Options, list[str]]:
             notices.append(f"{sources[-1][0]}={sources[-1][1]} overrides {name}={given[name]!r} in the code")
 
     schedules = {name: values.pop(name) for name in _DEFAULT_SCHEDULES}
+    asked = {setting: values.pop(name) for name, setting in _TRACE_SWITCHES.items() if name in values}
+    settings["trace"] = dataclasses.replace(settings["trace"], **asked)
     if not values.pop("memory", True):
         settings["memory"] = None
     options = Options(schedules=schedules, logger=given.get("logger"), **settings, **values)

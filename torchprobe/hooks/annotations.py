@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import pickle
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,37 +12,14 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
+from torchprobe.common.loader_workers import call_in_workers
 from torchprobe.common.patches import Handle, Wrap
-from torchprobe.common.torch_private import LOADER_WORKER_MAIN, locate, transparent_wrapper
+from torchprobe.common.torch_private import transparent_wrapper
 from torchprobe.errors import OptionError
 from torchprobe.recording.spans import span
 
-# For spawned workers, which start from a fresh import: what to call there, and with what.
-_for_workers: dict[Handle, tuple[Callable[..., Any], tuple[Any, ...]]] = {}
 # For each patched method, the handles that want ranges, with the id of their object, or None for every object.
 _wanted: dict[tuple[type, str], dict[Handle, int | None]] = {}
-
-
-def repeat_in_workers(handle: Handle, function: Callable[..., Any], *args: Any) -> None:
-    with suppress(Exception):  # a local class cannot be pickled, and so cannot be in a spawned worker
-        pickle.dumps(args)
-        _for_workers[handle] = function, args
-        handle.on_remove(_for_workers.pop, handle)
-        handle.patch(*locate(LOADER_WORKER_MAIN), _WorkerMain)
-
-
-class _WorkerMain:
-    def __init__(self, original: Callable[..., None] | None, calls: tuple[Any, ...] = ()) -> None:
-        self._original, self._calls = original, calls
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _WorkerMain, (None, tuple(_for_workers.values()))
-
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        original = self._original or getattr(*locate(LOADER_WORKER_MAIN))
-        for function, arguments in self._calls:
-            function(*arguments)
-        original(*args, **kwargs)
 
 
 @functools.cache
@@ -79,5 +55,5 @@ def annotate_methods(target: Any, methods: tuple[str, ...], domain: str | None =
     if target is not owner:
         with suppress(TypeError):  # it has __slots__
             handle.on_remove(weakref.finalize(target, handle.remove).detach)
-    repeat_in_workers(handle, annotate_methods, owner, methods, domain)
+    call_in_workers(handle, annotate_methods, owner, methods, domain, after_fork=False)
     return handle

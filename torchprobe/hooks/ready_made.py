@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from wrapt import register_post_import_hook
 
+from torchprobe.common.loader_workers import call_in_workers
 from torchprobe.common.patches import Handle
 from torchprobe.common.torch_private import LOADER_FETCHER_INIT, LOADER_NEXT_INDEX, locate
-from torchprobe.hooks.annotations import annotate_methods, repeat_in_workers
+from torchprobe.hooks.annotations import annotate_methods
 from torchprobe.hooks.torch_calls import hook_calls, inside
 from torchprobe.log import harmless
 from torchprobe.recording.spans import span
@@ -51,7 +52,7 @@ def add_ready_made_ranges() -> Handle:
     handle.on_remove(active.clear)
     handle.patch(*locate(LOADER_FETCHER_INIT), _fetcher_with_ranges)
     handle.patch(*locate(LOADER_NEXT_INDEX), _SAMPLER_RANGE)
-    repeat_in_workers(handle, add_ready_made_ranges)
+    call_in_workers(handle, add_ready_made_ranges, after_fork=False)
 
     def annotate_layer_class(layer: Any) -> None:
         # Each subclass gets a generated `propagate` when it is first built, so it is annotated when first called.

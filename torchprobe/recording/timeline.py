@@ -8,16 +8,13 @@ from time import perf_counter_ns
 from typing import TYPE_CHECKING
 
 from torchprobe.common.torch_private import never_compiled
-from torchprobe.events import TRAIN, Step
+from torchprobe.events import MAX_SPAN_NAMES, OTHER_SPANS, TRAIN, Step
 from torchprobe.recording.dispatch import Listeners
 from torchprobe.recording.ranges import DEFAULT_DOMAIN, start_range
 from torchprobe.recording.state import now
 
 if TYPE_CHECKING:
     from torchprobe.recording.spans import Span
-
-MAX_SPAN_NAMES = 20_000
-OTHER_SPANS = "(other spans)"
 
 
 def add_span(totals: dict[str, list[int]], name: str, elapsed_ns: int) -> None:
