@@ -13,7 +13,7 @@ from support import OUTSIDE_DATA, environment, script
 from synthetic_captures import execute, write_export
 from synthetic_runs import report_json, report_text, steps, write_run
 
-from torchprobe.analysis.nsys import database
+from torchprobe.analysis.gpu import database
 from torchprobe.errors import InputError
 
 

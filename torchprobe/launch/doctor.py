@@ -66,7 +66,7 @@ def _nsys() -> Iterator[Check]:
 
 
 def _one_step_capture(folder: Path) -> Check:
-    from torchprobe.analysis.nsys.summary import analyse_capture
+    from torchprobe.analysis.gpu.summary import analyse_capture
 
     (folder / "one_step.py").write_text(_ONE_STEP)
     command = [sys.executable, "-m", "torchprobe", "run", "--capture=0", "--output=run", "one_step.py"]

@@ -1,13 +1,13 @@
-"""The reports on a run and on a capture, each as one HTML file."""
+"""The report on a run, as one HTML file."""
 
 import os
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 from torchprobe.analysis.run.job import RunAnalysis
 
-from . import nsys_tables, run_tables
+from . import run_tables
+from .gpu_page import capture_section
 from .templating import render_page
 
 MAX_LINKS = 2000
@@ -31,23 +31,9 @@ def run_html(analysis: RunAnalysis, page_folder: Path) -> str:
         ranks=run_tables.rank_table(report),
         spans=run_tables.span_table(report, 100),
         memory=run_tables.memory_table(report),
-        captures=[_capture(capture, 20) for capture in report["captures"]],
+        captures=[(Path(capture["path"]).name, capture_section(capture)) for capture in report["captures"]],
         files=[file | _link(Path(file["path"]), page_folder) for file in report["files"][:MAX_LINKS]],
     )
-
-
-def nsys_html(report: dict[str, Any]) -> str:
-    capture = _capture(report, 500)
-    return render_page("nsys.html", title=capture["name"], capture=capture)
-
-
-def _capture(report: dict[str, Any], shown: int) -> dict[str, Any]:
-    return {
-        "name": Path(report["path"]).name,
-        "setting": nsys_tables.setting(report),
-        "tables": nsys_tables.tables(report, shown),
-        "notes": report["notes"],
-    }
 
 
 def _link(target: Path, page_folder: Path) -> dict[str, str]:

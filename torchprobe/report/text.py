@@ -4,7 +4,8 @@ from typing import Any
 
 from torchprobe.common.units import format_bytes, format_ms, format_rate, printable
 
-from . import nsys_tables, run_tables
+from . import run_tables
+from .gpu_text import capture_text
 from .sections import Table, left_out
 from .terminal import render
 
@@ -22,15 +23,11 @@ def run_text(report: dict[str, Any]) -> str:
     ]
     healthy = "No findings." if report["stages"] else None
     blocks = [render(f"{report['path']}: {run_tables.setting(report)}", report, tables, healthy)]
-    blocks += [nsys_text(capture, 8) for capture in report["captures"]]
+    blocks += [capture_text(capture, 8) for capture in report["captures"]]
     if files := report["files"]:
         lines = [f"{file['kind']:<11}  {printable(file['path'])}" for file in files[:MAX_FILES]]
         blocks.append("\n  ".join(["Files", *lines, *left_out(len(files), MAX_FILES)]))
     return "\n\n".join(blocks)
-
-
-def nsys_text(report: dict[str, Any], shown: int = 20) -> str:
-    return render(f"{report['path']}: {nsys_tables.setting(report)}", report, nsys_tables.tables(report, shown))
 
 
 def comparison_text(report: dict[str, Any]) -> str:

@@ -42,7 +42,7 @@ def add_attachments(report: dict[str, Any], folders: list[RankFolder]) -> None:
 
 
 def _capture(file: dict[str, Any]) -> dict[str, Any]:
-    from torchprobe.analysis.nsys.summary import analyse_capture
+    from torchprobe.analysis.gpu.summary import analyse_capture
 
     return analyse_capture(Path(file["path"])) | {"rank": file["rank"]}
 
