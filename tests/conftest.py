@@ -1,9 +1,10 @@
+import compileall
 import os
 import shutil
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import has_gpu, lacking
+from support import ROOT, has_gpu, lacking
 
 settings.register_profile(
     "seeded",
@@ -14,6 +15,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart():
+    """Where Python is told to write no bytecode, each of the tests' processes would compile the package again."""
+    for folder in ("torchprobe", "adapters"):
+        compileall.compile_dir(ROOT / folder, quiet=2)
 
 
 @pytest.fixture(autouse=True)

@@ -1,26 +1,36 @@
 """Run programs as a user would, and read what they leave."""
 
+import fcntl
 import json
 import os
 import re
 import shutil
+import socket
 import sqlite3
 import subprocess
 import sys
 import textwrap
 import time
 from collections import namedtuple
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from fork_server import Server
 
 ROOT = Path(__file__).resolve().parent.parent
 EXAMPLES = ROOT / "examples"
 OUTSIDE_DATA = ROOT.parent / "shared" / "data"
 
 Range = namedtuple("Range", "name domain start end payload color category pid")
+
+_TORCH = ("numpy.random", "torch", "torch._dynamo")  # any optimizer imports torch._dynamo
+_FRAMEWORKS = {"lightning": "lightning", "transformers": "transformers.trainer"}
+# A program that changes a variable with one of these beginnings cannot be forked: the server has read it already.
+_READ_BY_TORCH = ("LANG", "LC_", "LD_", "MKL_", "OMP_", "PYTHON", "PYTORCH_", "TORCH_", "TORCHDYNAMO", "TORCHINDUCTOR")
+_READ_BY_FRAMEWORKS = ("HF_", "LOCAL_RANK", "RANK", "SLURM_", "TRANSFORMERS_")
 
 
 def lacking(what):
@@ -46,11 +56,53 @@ def environment(extra=None):
     return {**inherited, "OMP_NUM_THREADS": "1", **{name: str(value) for name, value in (extra or {}).items()}}
 
 
-def python(*args, cuda=False, env=None, code=0, timeout=400, **options):
-    """Run Python in the test's own folder and check its exit code, unless `code` is None."""
-    done = subprocess.run(
-        command(*args, cuda=cuda), env=environment(env), capture_output=True, text=True, timeout=timeout, **options
-    )
+_FIRST_ENVIRONMENT = environment()
+
+
+def _modules_to_preload(args):
+    """What a program is going to import, or nothing if it may not import torch or has to start afresh to be itself."""
+    if args[:2] in (["-m", "torch.distributed.run"], ["-m", "torch.distributed.launch"]):
+        return _TORCH
+    if args[:3] == ["-m", "torchprobe", "run"]:
+        if any(argument.startswith("--capture") for argument in args):  # nsys starts the job as a new program
+            return ()
+        args = [argument for argument in args if argument.endswith(".py")]
+    if not (args and args[0].endswith(".py") and os.path.isfile(args[0])):
+        return ()
+    imported = set(re.findall(r"\w+", " ".join(re.findall(r"\b(?:import|from) ([\w., ]+)", Path(args[0]).read_text()))))
+    if "torch" not in imported:
+        return ()
+    return (*_TORCH, *(module for name, module in _FRAMEWORKS.items() if name in imported and find_spec(name)))
+
+
+@cache
+def _server(simulated, modules):
+    return Server(command(cuda=simulated), _FIRST_ENVIRONMENT, modules)
+
+
+def _server_for(args, cuda, env):
+    """A server whose fork the program could not tell from a new process, if there is one."""
+    modules = _modules_to_preload(args)
+    changed = {name for name, _ in environment(env).items() ^ _FIRST_ENVIRONMENT.items()}
+    read_on_import = _READ_BY_TORCH if modules == _TORCH else _READ_BY_TORCH + _READ_BY_FRAMEWORKS
+    if not modules or has_gpu() or any(name.startswith(read_on_import) for name in changed):
+        return None
+    return _server(cuda, modules)
+
+
+def python(*args, cuda=False, env=None, code=0, timeout=400, fresh=False, **options):
+    """Run Python in the test's own folder and check its exit code, unless `code` is None.
+
+    A script that imports torch is forked from a server that has done so already. A test of start-up, of the order of
+    imports or of what is left at exit asks for a `fresh` process.
+    """
+    args = list(map(str, args))
+    if not fresh and options.keys() <= {"input", "cwd"} and (server := _server_for(args, cuda, env)):
+        done = server.run(args, environment(env), timeout, **options)
+    else:
+        done = subprocess.run(
+            command(*args, cuda=cuda), env=environment(env), capture_output=True, text=True, timeout=timeout, **options
+        )
     assert code is None or done.returncode == code, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
     return done
 
@@ -100,17 +152,56 @@ def nvtx_ranges(capture):
 
 
 @contextmanager
-def running(*args, cuda=False, env=None):
-    """Python in the background, in a session of its own, with its stderr in `stderr.txt`."""
-    with open("stderr.txt", "w") as stderr:
-        process = subprocess.Popen(
-            command(*args, cuda=cuda), env=environment(env), stderr=stderr, start_new_session=True
-        )
+def running(*args, cuda=False, env=None, fresh=False, stderr="stderr.txt"):
+    """Python in the background, in a session of its own, with its stderr in a file. `fresh` is as for `python`."""
+    args = list(map(str, args))
+    with open(stderr, "w") as errors, open(os.devnull) as nothing:
+        if not fresh and (server := _server_for(args, cuda, env)):
+            process = server.start(args, environment(env), ".", [nothing.fileno(), 1, errors.fileno()])
+        else:
+            process = subprocess.Popen(
+                command(*args, cuda=cuda), env=environment(env), stderr=errors, start_new_session=True
+            )
     try:
         yield process
     finally:
         process.kill()
         process.wait()
+
+
+def loopback():
+    """The variables with which ranks on this machine find each other."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1]}
+
+
+@contextmanager
+def running_ranks(count, *args, env=None, **options):
+    """A list of `running` ranks, much cheaper than torchrun. Rank N's stderr is in `stderrN.txt`."""
+    shared = {**loopback(), "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, **(env or {})}
+    with ExitStack() as stack:
+        yield [
+            stack.enter_context(
+                running(*args, env={**shared, "RANK": rank, "LOCAL_RANK": rank}, stderr=f"stderr{rank}.txt", **options)
+            )
+            for rank in range(count)
+        ]
+
+
+def made_once(tmp_path_factory, name, make):
+    """A folder that `make(folder)` has filled, once for all of pytest's workers. Treat it as read-only."""
+    root = tmp_path_factory.getbasetemp()
+    folder = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / name
+    with open(f"{folder}.lock", "a+") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not os.fstat(lock.fileno()).st_size:
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            with pytest.MonkeyPatch.context() as patch:
+                patch.chdir(folder)
+                make(folder)
+            lock.write("made")
+    return folder
 
 
 def wait_until(condition, seconds=200):
