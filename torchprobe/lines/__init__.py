@@ -1,0 +1,1 @@
+"""Which lines the time goes to: stack samples, loader workers, GPU syncs and compilations."""
