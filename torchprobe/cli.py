@@ -25,6 +25,8 @@ _VALUE_FLAGS = {
     "peak-flops": ("N", "The GPU's peak FLOP/s, for MFU."),
 }
 _SWITCH_FLAGS = {
+    "trace-stacks": "Record Python stacks in each trace.",
+    "trace-shapes": "Record the shapes of operators' inputs in each trace.",
     "ranges": "Add ranges for DataLoader and PyTorch Geometric internals.",
     "upload": "Send finished files to the framework's loggers, or with --upload=URL to that URL.",
     "disable": "Run the script with torchprobe switched off.",
@@ -39,7 +41,7 @@ class _RunCommand(click.Command):
             flag = rest.pop(0)
             if flag == "--":
                 break
-            takes_next = "=" not in flag and flag[2:] in (*_VALUE_FLAGS, "nsys-arg", "run-name")
+            takes_next = "=" not in flag and flag[2:] in (*_VALUE_FLAGS, "nsys-arg", "job")
             takes_next |= flag == "--upload" and bool(rest) and "://" in rest[0]
             value = rest.pop(0) if takes_next and rest else "on" if flag[2:] in _SWITCH_FLAGS else None
             ours.append(flag if value is None else f"{flag}={value}")
@@ -78,26 +80,30 @@ def cli(context: click.Context) -> None:
 @cli.command(cls=_RunCommand)
 @_probe_flags
 @click.option("--nsys-arg", "nsys_args", metavar="ARG", multiple=True, help="An argument for `nsys profile`.")
-@click.option("--run-name", hidden=True)
+@click.option("--job", hidden=True)
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module.")
 @click.argument("script")
 @click.argument("args", nargs=-1)
 def run(
-    script: str, args: tuple[str, ...], is_module: bool, nsys_args: tuple[str, ...], run_name: str | None, **flags: str
+    script: str, args: tuple[str, ...], is_module: bool, nsys_args: tuple[str, ...], job: str | None, **flags: str
 ) -> Callable[[], None]:
     """Run a training script, unedited, with a Probe attached."""
     from torchprobe.launch import command
 
     given = {name: value for name, value in flags.items() if value is not None}
-    return command.prepare(given, nsys_args, run_name, script, is_module, [*click.get_current_context().obj, *args])
+    return command.prepare(given, nsys_args, job, script, is_module, [*click.get_current_context().obj, *args])
 
 
 @cli.command()
-@click.argument("path", type=_PATH)
+@click.argument("path", type=_PATH, required=False)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.option("--html", type=_PATH, metavar="FILE", help="Also write one offline HTML file.")
-def report(path: Path, as_json: bool, html: Path | None) -> None:
-    """Explain a run directory, a memory snapshot, or an Nsight report or its SQLite export."""
+def report(path: Path | None, as_json: bool, html: Path | None) -> None:
+    """Explain a run, a memory snapshot, a capture, a trace or a hang.
+
+    PATH is a run directory, a memory snapshot, an Nsight report or its SQLite export, a torch.profiler trace or a
+    folder of them, or NCCL's flight-recorder dumps. Without it, the newest run in torchprobe-runs/ is taken.
+    """
     from torchprobe.report import commands
 
     commands.report(path, as_json, html)
@@ -109,7 +115,10 @@ def report(path: Path, as_json: bool, html: Path | None) -> None:
 @click.option("--threshold", type=click.FloatRange(0), default=10, show_default=True, help="Percent that may be lost.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def compare(before: Path, after: Path, threshold: float, as_json: bool) -> int:
-    """Say what changed between two runs. Exits with 1 on a regression."""
+    """Say what changed between two runs, snapshots, captures or traces.
+
+    It exits with 1 on a regression.
+    """
     from torchprobe.report import commands
 
     return int(commands.compare(before, after, threshold, as_json))

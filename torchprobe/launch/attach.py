@@ -22,16 +22,14 @@ from torchprobe.rundir import ranks
 _patches = Handle()
 
 
-def attach(flags: dict[str, str], run_name: str, relaunch: list[str], is_worker: bool = False) -> None:
+def attach(flags: dict[str, str], job: ranks.Job, relaunch: list[str], is_worker: bool = False) -> None:
     """`relaunch` is the command that takes the place of `python` for a rank that is started as a new program."""
     current_session()
     options.flags.update(flags)
-    ranks.inherited_name = run_name
+    ranks.inherited_job = job
     if options.disabled_from_outside():
         return
-    _patches.patch(
-        multiprocessing.spawn, "get_preparation_data", partial(_also_attach, (flags, run_name, relaunch, True))
-    )
+    _patches.patch(multiprocessing.spawn, "get_preparation_data", partial(_also_attach, (flags, job, relaunch, True)))
     _after_import("torch", lambda _: _start_probe(is_worker))
     for package in ("lightning.pytorch", "pytorch_lightning"):
         _after_import(package, partial(_give_trainers_a_callback, "lightning"))

@@ -1,5 +1,6 @@
 """What `torchprobe run` does with its arguments."""
 
+import json
 import os
 import shlex
 import sys
@@ -18,14 +19,14 @@ from torchprobe.schedule import IN_CODE
 def prepare(
     flags: dict[str, str],
     nsys_args: Sequence[str],
-    run_name: str | None,
+    parents_job: str | None,
     target: str,
     is_module: bool,
     arguments: Sequence[str],
 ) -> Callable[[], None]:
     """Returns what runs the script, unless the job has to start over under nsys."""
     options.flags.update(flags)
-    ranks.inherited_name = run_name
+    ranks.inherited_job = ranks.Job(*json.loads(parents_job)) if parents_job else None
     resolved = options.resolve({})[0]
     if not is_module and not os.path.exists(target):
         hint = " Leave out `python`: torchprobe run train.py ARGS" if target.startswith("python") else ""
@@ -36,9 +37,9 @@ def prepare(
     if needs_nsys(resolved) and (resolved.schedules["capture"] or capture.strip().lower() == IN_CODE):
         supervise(own_command(), [word for argument in nsys_args for word in shlex.split(argument)])
 
-    run_name = ranks.default_run_name()
-    relaunch = [sys.executable, "-m", "torchprobe", "run", f"--run-name={run_name}"]
+    job = ranks.current_job()
+    relaunch = [sys.executable, "-m", "torchprobe", "run", f"--job={json.dumps(job)}"]
     relaunch += [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
     relaunch += [f"--nsys-arg={argument}" for argument in nsys_args]
-    attach(flags, run_name, relaunch)
+    attach(flags, job, relaunch)
     return partial(run_as_main, target, is_module, arguments)

@@ -34,7 +34,7 @@ class Session:
     @classmethod
     def create(cls, prompt_reports: bool) -> Session:
         session = cls(Path(tempfile.mkdtemp(prefix="torchprobe-")))
-        settings = {"run_name": ranks.default_run_name(), "prompt_reports": prompt_reports}
+        settings = {"job": ranks.current_job(), "prompt_reports": prompt_reports}
         (session.folder / "settings.json").write_text(json.dumps(settings))
         (session.folder / "ledger.json").write_text("[]")
         return session
@@ -130,7 +130,7 @@ def current_session() -> Session | None:
     if not folder or not Path(folder, "job.json").exists():
         return None
     session = Session(Path(folder))
-    ranks.inherited_name = session.settings["run_name"]
+    ranks.inherited_job = ranks.Job(*session.settings["job"])
     for name, before in session.job["before"].items():
         if (injected := os.environ.pop(name, None)) is not None:
             if before is not None:
