@@ -12,12 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from made_snapshots import block, leaking, saved, segment, snapshot
 
+from torchprobe.analysis.safe_pickle import MAX_BYTES
 from torchprobe.analysis.snapshot import analyse_snapshot
 from torchprobe.analysis.snapshot.context import KEY, Context, Failure, Moment
 from torchprobe.analysis.snapshot.device import Snapshot
 from torchprobe.analysis.snapshot.growth import Trend
 from torchprobe.analysis.snapshot.pictures import pictures
-from torchprobe.analysis.snapshot.reader import MAX_BYTES, read_snapshot
+from torchprobe.analysis.snapshot.reader import read_snapshot
 from torchprobe.analysis.snapshot.summary import summarise
 from torchprobe.errors import InputError
 from torchprobe.report import snapshot_text
