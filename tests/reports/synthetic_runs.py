@@ -37,8 +37,9 @@ def synchronised(ranks, waits_in="backward"):
     return ranks
 
 
-def write_run(*ranks, name="run", attempt=0, start_us=1_700_000_000_000_000, **about):
+def write_run(*ranks, name="run", attempt=0, start_us=None, **about):
     """A step may also have `device` (milliseconds by part), `probe` (milliseconds) and any key of the format."""
+    start_us = start_us or 1_700_000_000_000_000 + attempt * 10**10
     for rank, own in enumerate(ranks):
         folder = Path(name, f"rank{rank}")
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """Runs that are cut short, saved again by other tools, damaged or hostile."""
 
 import codecs
+import json
 import os
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 from support import python, script
 from synthetic_runs import report_json, steps, write_run
 
-from torchprobe.analysis.run import rank_tables
+from torchprobe.analysis.run import columns, records
 from torchprobe.errors import InputError
 
 TABLE = Path("run/rank0/steps.0.jsonl")
@@ -62,6 +63,37 @@ def test_a_table_longer_than_one_batch_loses_no_row():
     assert train["steps"] == train["spans"]["forward"]["count"] == 3000
 
 
+@pytest.mark.parametrize("piece_bytes", [101, 997])
+def test_no_row_is_lost_or_doubled_where_a_table_is_divided(monkeypatch, piece_bytes):
+    whole = report_json(changed(bytes))["stages"]["train"]
+    monkeypatch.setattr(records, "_PIECE_BYTES", piece_bytes)
+    divided = report_json("run")["stages"]["train"]
+    assert (divided["steps"], divided["step_ms"]) == (50, whole["step_ms"])
+
+
+def test_several_processes_give_the_same_report_as_one():
+    code = """
+import pathlib, sys
+from torchprobe.analysis.run import parallel, records
+from torchprobe.report.commands import report
+parallel.MIN_SHARED_BYTES, records._PIECE_BYTES = 0, 3000
+report(pathlib.Path(sys.argv[1]), True, None)
+"""
+    for run in (write_run(steps(), name="one"), write_run(steps(), steps(data=40), steps(), name="three")):
+        with open(run / "rank0/steps.0.jsonl", "a") as table:
+            table.write("damage\n")
+        shared, alone = json.loads(python("-c", code, run).stdout), report_json(run)
+        assert (shared["findings"], shared["notes"]) == (alone["findings"], alone["notes"])
+        assert shared["stages"]["train"]["ranks"] == alone["stages"]["train"]["ranks"]
+
+
+@pytest.mark.parametrize("value", [None, "text", [1, {"a": None}], {"num_workers": "some"}, True])
+def test_a_listeners_keys_may_hold_any_json_even_under_a_name_of_ours(value):
+    run = [step | dict.fromkeys(("loss", "loader", "trial", "samples"), value) for step in steps(20)]
+    report = report_json(write_run(run))
+    assert (report["stages"]["train"]["steps"], report["notes"]) == (20, [])
+
+
 def test_a_missing_attempt_file_or_an_empty_rank_is_no_failure():
     write_run(steps(), [])
     Path("run/rank0/attempt.0.json").unlink()
@@ -101,7 +133,7 @@ def test_paths_that_hold_no_run_are_named():
 
 
 def test_span_names_that_never_repeat_are_summed_past_a_limit(monkeypatch):
-    monkeypatch.setattr(rank_tables, "MAX_SPAN_NAMES", 10)
+    monkeypatch.setattr(columns, "MAX_SPAN_NAMES", 10)
     run = [step | {"spans": {f"batch {step['step']}": [1, 5]}} for step in steps(50)]
     spans = report_json(write_run(run))["stages"]["train"]["spans"]
     assert len(spans) == 11 and sum(span["count"] for span in spans.values()) == 50 * 5

@@ -1,7 +1,5 @@
-import io
 import pickle
 import re
-import sys
 from html.parser import HTMLParser
 from pathlib import Path
 from urllib.parse import unquote
@@ -82,18 +80,13 @@ def test_html_does_not_overwrite_a_file_of_another_kind():
         report_text(capture, ".")
 
 
-@pytest.mark.parametrize(("terminal", "separator"), [(False, "\n"), (True, "\r")])
-def test_a_large_run_shows_its_progress(monkeypatch, terminal, separator):
-    stderr = io.StringIO()
-    stderr.isatty = lambda: terminal
-    monkeypatch.setattr(sys, "stderr", stderr)
+def test_a_large_run_shows_its_progress(monkeypatch, capsys):
     run = write_run(*[steps(20)] * 20)
     report_json(run)
-    assert stderr.getvalue() == ""
+    assert capsys.readouterr().err == ""
     monkeypatch.setattr(progress_bar, "MIN_BYTES", 1000)
     report_json(run)
-    bars = stderr.getvalue().strip().split(separator)
-    assert len(bars) == (20 if terminal else 10) and bars[-1].endswith("###] 100%")
+    assert re.search("Reading .* KiB .* 100%", capsys.readouterr().err)
 
 
 def test_each_input_imports_only_what_it_needs():

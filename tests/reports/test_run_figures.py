@@ -62,6 +62,36 @@ def test_the_latest_attempt_counts_and_has_its_own_warm_up():
     assert report["findings"] == []
 
 
+@pytest.mark.parametrize(
+    ("second", "first_step", "expected"),
+    [
+        ({"job": "a"}, 0, 60),
+        ({"job": "b"}, 50, 90),
+        ({"job": "b"}, 0, 100),
+        ({"job": "a", "start_us": 1_700_000_000_100_000}, 0, 100),
+    ],
+    ids=["elastic restart", "resumed job", "another job", "hogwild"],
+)
+def test_only_a_restart_replaces_steps(second, first_step, expected):
+    write_run(steps(60), job="a")
+    train = report_json(write_run(steps(40, first=first_step), attempt=1, **second))["stages"]["train"]
+    assert train["steps"] == train["spans"]["forward"]["count"] == expected
+
+
+def test_the_trials_of_a_sweep_are_reported_apart():
+    run = []
+    for trial, forward in enumerate((10, 30, 50, 70, 900)):
+        own = [
+            step | ({"trial": trial} if trial else {}) for step in steps(20, noise=0, first=len(run), forward=forward)
+        ]
+        own[0]["gap"], own[0]["backward"] = 5000, 2000
+        run += own
+    report = report_json(write_run(run))
+    medians = {name: round(stage["step_ms"]["p50"] - 24.51) for name, stage in report["stages"].items()}
+    assert medians == {"train": 10} | {f"train (trial {n})": ms for n, ms in enumerate((30, 50, 70, 900), 1)}
+    assert report["findings"] == []
+
+
 def test_a_run_that_never_trains_is_judged_on_its_longest_stage():
     report = report_json(write_run(steps(5, stage="test") + steps(50, stage="predict", data=80)))
     assert [(found["kind"], found["stage"]) for found in report["findings"]] == [("input_bound", "predict")]

@@ -5,11 +5,10 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from torchprobe.analysis.run.columns import MEMORY
+from torchprobe.analysis.run.columns import GAP, MEMORY, PARTS
 from torchprobe.analysis.run.finding import where
 from torchprobe.analysis.run.job import RunAnalysis
 from torchprobe.analysis.run.series import MAX_POINTS
-from torchprobe.analysis.run.timing import GAP, PARTS
 from torchprobe.common.units import format_ms, printable
 
 from .charts import ALERT, COLORS, GREY, chart

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from torchprobe.analysis.run.columns import MEMORY, PHASES
+from torchprobe.analysis.run.columns import MEMORY
 from torchprobe.analysis.run.figures import Figures, elapsed_ms, parts_of
 from torchprobe.common.units import counted, format_bytes, format_ms, format_rate, format_share
+from torchprobe.events import PHASES
 
 from .sections import Table, left_out
 

@@ -5,18 +5,19 @@ from pathlib import Path
 from torchprobe.analysis.compare import compare_runs
 from torchprobe.analysis.run.attachments import add_attachments
 from torchprobe.analysis.run.job import RunAnalysis, analyse_steps
+from torchprobe.analysis.run.parallel import reading_processes
 from torchprobe.analysis.run.rank_tables import table_bytes
 from torchprobe.analysis.run.records import Reader
 from torchprobe.rundir.layout import find_run, rank_folders
 
 from .progress_bar import progress_bar
-from .text import comparison_text, run_text
+from .run_text import comparison_text, run_text
 from .views import Views
 
 
 def views(path: Path) -> Views:
     def html(folder: Path) -> str:
-        from .pages import run_html
+        from .run_page import run_html
 
         return run_html(analysis, folder)
 
@@ -32,8 +33,9 @@ def comparison(before: Path, after: Path, threshold_percent: float) -> Views:
 def _analyse_run(path: Path, with_files: bool = False) -> RunAnalysis:
     directory = find_run(path)
     folders = rank_folders(directory)
-    with progress_bar(sum(map(table_bytes, folders))) as advance:
-        analysis = analyse_steps(directory, folders, Reader(on_read=advance))
+    total_bytes = sum(map(table_bytes, folders))
+    with reading_processes(total_bytes) as processes, progress_bar(total_bytes) as advance:
+        analysis = analyse_steps(directory, folders, Reader(on_read=advance, processes=processes))
     if with_files:
         add_attachments(analysis.report, folders)
     return analysis

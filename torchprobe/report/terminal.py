@@ -1,9 +1,11 @@
 """Lays a report out as plain text."""
 
+import io
 from collections.abc import Iterable
 from typing import Any
 
-from rich.cells import cell_len
+import rich.table
+from rich.console import Console
 
 from torchprobe.common.units import printable
 
@@ -23,13 +25,14 @@ def render(headline: str, report: dict[str, Any], tables: Iterable[Table], healt
 
 
 def render_table(table: Table) -> str:
-    rows = [table.headers, *table.rows]
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join(
-            " " * (width - cell_len(cell)) + cell if is_number else cell + " " * (width - cell_len(cell))
-            for cell, width, is_number in zip(row, widths, table.is_number, strict=True)
-        )
-        for row in rows
-    ]
-    return "\n".join([table.title, *(f"  {line}".rstrip() for line in (*lines, *table.footnotes))])
+    grid = rich.table.Table(box=None, pad_edge=False)
+    for header, is_number in zip(table.headers, table.is_number, strict=True):
+        grid.add_column(header, justify="right" if is_number else "left", no_wrap=True)
+    for row in table.rows:
+        grid.add_row(*row)
+    # Cells hold users' text, which must not be read as markup, and a row is never folded to fit a terminal.
+    text = io.StringIO()
+    plain: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False, "color_system": None}
+    Console(file=text, width=10_000, height=1, force_jupyter=False, **plain).print(grid)
+    lines = (*text.getvalue().splitlines(), *table.footnotes)
+    return "\n".join([table.title, *(f"  {line}".rstrip() for line in lines)])

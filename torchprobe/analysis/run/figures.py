@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from .columns import COUNTS, EVENTS, MEMORY, Array, SpanTotal
+from .columns import COUNTS, EVENTS, GAP, MEMORY, PARTS, Array, SpanTotal, span_slot
 from .finding import BLAME_ORDER
-from .rank_tables import span_slot
 from .records import Row
-from .timing import GAP, PARTS, Timing, block_means, blocks
+from .timing import Timing, block_means, blocks, thinned
 
 Figures = dict[str, Any]
 
@@ -25,9 +24,9 @@ def rank_figures(timing: Timing, about: Row, rank: int) -> Figures:
     percentiles = np.quantile(times, (0.5, 0.9, 0.99)).tolist()
     phases = {
         name: {
-            "host_ms": _median(timing.host[part, steady]),
-            "device_ms": _median(timing.elapsed[part, steady]) if timing.on_device else None,
-            "fifths_ms": _fifths(timing.elapsed[part, steady]),
+            "host_ms": _median(timing.host[part][steady]),
+            "device_ms": _median(timing.elapsed[part][steady]) if timing.on_device else None,
+            "fifths_ms": _fifths(timing.elapsed[part][steady]),
         }
         for part, name in enumerate(PARTS)
         if timing.ran(part)
@@ -53,7 +52,7 @@ def rank_figures(timing: Timing, about: Row, rank: int) -> Figures:
 
 
 def _median(values: Array) -> float:
-    return float(np.median(values))
+    return float(np.median(thinned(values)))
 
 
 def _fifths(values: Array) -> list[float]:
@@ -84,7 +83,7 @@ def _probe_ms(timing: Timing, span_ns: float) -> float:
 def _worst_steps(timing: Timing, rank: int) -> list[Figures]:
     total, columns = timing.total * timing.timed, timing.steps.columns
     count = min(WORST_STEPS, int(timing.timed.sum()))
-    usual = [np.median(times[timing.steady]) for times in timing.elapsed]
+    usual = timing.usual
     worst = []
     for at in np.argpartition(total, -count)[-count:]:
         events = [name for name in EVENTS if f"events.{name}" in columns and columns[f"events.{name}"][at] > 0]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .timing import BACKWARD, DATA, FORWARD, GAP, OPTIMIZER, OTHER, PARTS
+from .columns import BACKWARD, DATA, FORWARD, GAP, OPTIMIZER, OTHER, PARTS
 
 Finding = dict[str, Any]
 

@@ -7,8 +7,9 @@ import numpy as np
 
 from torchprobe.common.units import format_ms, format_share
 
+from .columns import DATA, GAP
 from .finding import Finding, finding
-from .timing import DATA, GAP, Timing, block_means, without_rare_peaks
+from .timing import Timing, block_means, without_rare_peaks
 
 # Collating a batch in memory takes a few milliseconds. That is most of a tiny model's step, and no fault.
 COLLATING_MS = 3

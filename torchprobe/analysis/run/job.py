@@ -1,6 +1,7 @@
 """Reads a run one rank at a time and keeps only a digest of each, so that memory does not grow with their product."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,15 +11,15 @@ from torchprobe.errors import InputError
 from torchprobe.rundir.files import FORMAT
 from torchprobe.rundir.layout import RankFolder
 
-from .columns import Array, SpanTotal
+from .columns import Array, SpanTotal, StageRows
 from .figures import Figures, elapsed_ms, job_figures, keep_largest_spans, rank_figures, span_figures
 from .finding import Finding
 from .input_bound import MIN_MEDIAN_MS, DataWait, data_wait, find_input_bound
 from .memory_growth import Growth, find_memory_growth, memory_growth
-from .rank_tables import Steps, check_stage_count, read_rank
+from .outliers import Outliers, find_outliers
+from .rank_tables import check_stage_count, read_rank, table_bytes
 from .records import Reader, Row
 from .series import Series, make_series
-from .slow_steps import SlowSteps, find_slow_steps
 from .stalls import find_stalls
 from .stragglers import find_stragglers, rank_profile
 from .timing import MIN_STEADY_STEPS, time_steps
@@ -38,24 +39,31 @@ class _StageDigest:
     figures: list[Figures] = field(default_factory=list)
     spans: dict[str, SpanTotal] = field(default_factory=dict)
     series: dict[int, Series] = field(default_factory=dict)
-    slow_steps: dict[int, SlowSteps] = field(default_factory=dict)
+    slow_steps: dict[int, Outliers] = field(default_factory=dict)
     waits: list[DataWait] = field(default_factory=list)
     profiles: dict[int, Array] = field(default_factory=dict)
     growths: dict[int, Growth] = field(default_factory=dict)
 
-    def add(self, rank: int, steps: Steps, about: Row, may_be_main: bool) -> None:
+    def add(self, rank: int, steps: StageRows, about: Row, may_be_main: bool) -> None:
         timing = time_steps(steps)
         self.figures.append(rank_figures(timing, about, rank))
         keep_largest_spans(self.spans, steps.spans)
         if not may_be_main:
             return
         self.series[rank] = make_series(timing)
-        self.slow_steps[rank] = find_slow_steps(timing, rank)
+        self.slow_steps[rank] = find_outliers(timing, rank)
         if timing.steady.sum() >= MIN_STEADY_STEPS:
             self.waits.append(data_wait(timing))
             self.profiles[rank] = rank_profile(timing)
         if growth := memory_growth(timing):
             self.growths[rank] = growth
+
+    def merge(self, other: "_StageDigest") -> None:
+        self.figures += other.figures
+        self.waits += other.waits
+        keep_largest_spans(self.spans, other.spans)
+        for name in ("series", "slow_steps", "profiles", "growths"):
+            getattr(self, name).update(getattr(other, name))
 
     def findings(self, abouts: dict[int, Row], world_size: int) -> list[Finding]:
         device_bytes = min(filter(None, (about["device_bytes"] for about in abouts.values())), default=None)
@@ -67,19 +75,37 @@ class _StageDigest:
         ]
 
 
+def _digest(folder: RankFolder, reader: Reader | None = None) -> Any:
+    reader = reader or Reader()
+    tables = read_rank(folder, reader)
+    about, trains = tables.processes[-1].about, any(rows.stage == "train" for rows in tables.stages)
+    digests: dict[str, _StageDigest] = defaultdict(_StageDigest)
+    for rows in tables.stages:
+        digests[rows.label].add(folder.rank, rows, about, rows.stage == "train" or not trains)
+    return about, len(tables.processes), tables.outside_spans, digests, reader.damaged
+
+
+def _digests(folders: list[RankFolder], reader: Reader) -> Iterator[Any]:
+    if not reader.processes or len(folders) == 1:
+        yield from (_digest(folder, reader) for folder in folders)
+        return
+    for folder, digest in zip(folders, reader.processes.map(_digest, folders), strict=True):
+        reader.on_read(table_bytes(folder))
+        yield digest
+
+
 def analyse_steps(directory: Path, folders: list[RankFolder], reader: Reader) -> RunAnalysis:
     """Everything that the tables of `folders` tell."""
     digests: dict[str, _StageDigest] = defaultdict(_StageDigest)
     abouts: dict[int, Row] = {}
     outside_spans: dict[str, SpanTotal] = {}
     attempts = 0
-    for folder in folders:
-        tables = read_rank(folder, reader)
-        abouts[folder.rank], attempts = tables.about, max(attempts, tables.attempts)
-        keep_largest_spans(outside_spans, tables.outside_spans)
-        trains = "train" in tables.stages
-        for stage in list(tables.stages):
-            digests[stage].add(folder.rank, tables.stages.pop(stage), tables.about, stage == "train" or not trains)
+    for folder, (about, own_attempts, own_spans, own, damaged) in zip(folders, _digests(folders, reader), strict=True):
+        abouts[folder.rank], attempts = about, max(attempts, own_attempts)
+        keep_largest_spans(outside_spans, own_spans)
+        reader.damaged |= damaged
+        for label, digest in own.items():
+            digests[label].merge(digest)
         check_stage_count(len(digests), directory)
     if reader.damaged and not digests:
         raise InputError(f"{next(iter(reader.damaged))} holds no record of format {FORMAT}, as UTF-8 JSON.")

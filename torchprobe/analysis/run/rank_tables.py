@@ -2,52 +2,60 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from itertools import compress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from torchprobe.errors import InputError
 from torchprobe.rundir.layout import RankFolder
+from torchprobe.rundir.schema import DeviceRow, OutsideRow, StepRow
 
-from . import columns
-from .columns import Array, Columns, SpanTotal
-from .records import Reader, Row
+from .columns import (
+    Array,
+    Columns,
+    SpanTotal,
+    StageRows,
+    add_spans,
+    device_batch,
+    positions_in,
+    span_totals,
+    step_batch,
+)
+from .records import Reader, Row, is_number
 
 MAX_RANK_BYTES = 8 * 2**30
 MAX_STAGES = 1000
-MAX_SPAN_NAMES = 20_000
-OTHER_SPANS = "(other spans)"
+
+StageKey = tuple[str, int]
+"""A stage and a trial."""
 
 
 @dataclass
-class Steps:
-    """One stage on one rank. Beside the table's own columns there are `attempt`, `line` and `age`, which counts
-    the stage's steps from the start of the attempt."""
+class Process:
+    """One attempt: a process that wrote into the rank's folder. Times are in microseconds since 1970."""
 
-    columns: Columns
-    spans: dict[str, SpanTotal]
-
-    def __len__(self) -> int:
-        return len(self.columns["step"])
-
-    def __getitem__(self, name: str) -> Array:
-        """A column, with 0 for the rows that lack it."""
-        if name not in self.columns:
-            return np.broadcast_to(0.0, len(self))
-        return np.fmax(self.columns[name], 0)
-
-    def had(self, event: str) -> Array:
-        return self[f"events.{event}"] > 0
+    attempt: int
+    about: Row
+    steps_start_us: float | None = None
+    """When its first step began, and None if it has no steps."""
+    steps_end_us: float = 0
+    ending: OutsideRow | None = None
+    """The time after its last step, if it lived to close its Probe."""
+    repeated_ns: float = 0
+    """The time of the steps that a later attempt ran again."""
+    is_cut: bool = False
+    """Only the end of its table was read."""
+    numbers: dict[StageKey, Array] = field(default_factory=dict)
+    """Its step numbers, in ascending order."""
 
 
 @dataclass
 class RankTables:
-    about: Row
-    """Of the latest attempt."""
-    attempts: int
-    stages: dict[str, Steps] = field(default_factory=dict)
-    outside_spans: dict[str, SpanTotal] = field(default_factory=dict)
+    processes: list[Process]
+    """Oldest first."""
+    stages: list[StageRows]
+    outside_spans: dict[str, SpanTotal]
 
 
 def table_bytes(folder: RankFolder) -> int:
@@ -65,99 +73,116 @@ def check_stage_count(count: int, path: Path) -> None:
 
 def read_rank(folder: RankFolder, reader: Reader) -> RankTables:
     """A reader of tails reads the latest attempt only."""
-    attempts = folder.attempts()[-1 if reader.tail_bytes else 0 :]
-    tables = RankTables(reader.about(folder.path / f"attempt.{max(attempts, default=0)}.json"), len(attempts))
-    parts: dict[str, list[Columns]] = defaultdict(list)
-    spans: dict[str, dict[str, SpanTotal]] = defaultdict(dict)
-    superseded: dict[str, Array] = {}
+    attempts = folder.attempts()[-1 if reader.tail_bytes else 0 :] or [0]
+    tables = RankTables([], [], {})
+    parts: dict[StageKey, list[StageRows]] = defaultdict(list)
     for attempt in reversed(attempts):
+        process = Process(attempt, reader.about(folder.path / f"attempt.{attempt}.json"))
+        stages = _steps_that_count(folder.table("steps", attempt), reader, process, tables.processes, len(attempts) > 1)
         device = _read_device(folder.table("device", attempt), reader)
-        for stage, part in _read_steps(folder.table("steps", attempt), reader, superseded, spans).items():
-            part["attempt"] = np.full(len(part["step"]), attempt, np.int32)
-            parts[stage].insert(0, part | _aligned(device.pop(stage, {}), part["step"]))
-            if attempt != attempts[0]:
-                superseded[stage] = np.union1d(superseded.get(stage, []), part["step"])
+        for key, rows in stages.items():
+            rows.columns["attempt"] = np.full(len(rows), attempt, np.int32)
+            rows.columns |= _aligned(device.get(rows.stage, {}), rows.columns["step"])
+            parts[key].insert(0, rows)
         check_stage_count(len(parts), folder.path)
-        for totals in reader.table(folder.table("outside", attempt), columns.span_totals):
+        for totals, ending in reader.table(folder.table("outside", attempt), _outside_batch, OutsideRow):
             add_spans(tables.outside_spans, totals)
-    tables.stages = {stage: Steps(_joined(parts[stage]), spans[stage]) for stage in parts}
+            process.ending = ending or process.ending
+        tables.processes.insert(0, process)
+    tables.stages = list(map(_merged, parts.values()))
     return tables
 
 
-def span_slot(totals: dict[str, SpanTotal], name: str) -> SpanTotal:
-    """The total to which `name` counts. Names that never repeat must not fill the memory."""
-    if name not in totals and len(totals) >= MAX_SPAN_NAMES:
-        name = OTHER_SPANS
-    return totals.get(name) or totals.setdefault(name, SpanTotal())
+def _steps_that_count(
+    path: Path, reader: Reader, process: Process, later: list[Process], keep_numbers: bool
+) -> dict[StageKey, StageRows]:
+    """The steps of `process` that no later attempt ran again. This also fills in what `process` says of its steps."""
+    stages = _read_steps(path, reader, {})
+    process.is_cut = reader.skipped_bytes(path) > 0
+    if not stages:
+        return stages
+    process.steps_start_us = min(float(rows["start_us"].min()) for rows in stages.values())
+    process.steps_end_us = max(float((rows["start_us"] + rows["duration_ns"] / 1e3).max()) for rows in stages.values())
+    process.numbers = {key: np.unique(rows["step"]) for key, rows in stages.items() if keep_numbers}
+    restarts = [other for other in later if _is_restart(process, other)]
+    replaced = {
+        key: np.unique(np.concatenate(numbers))
+        for key in stages
+        if (numbers := [other.numbers[key] for other in restarts if key in other.numbers])
+    }
+    for key, numbers in replaced.items():
+        rows = stages[key]
+        spent_ns = rows["duration_ns"] + rows["probe_ns"] + rows["gap_ns"] * (rows["line"] > 0)
+        process.repeated_ns += float(spent_ns[positions_in(numbers, rows["step"]) >= 0].sum())
+    # The totals of spans cannot be taken apart again, so a table with repeated steps is read a second time.
+    return _read_steps(path, reader, replaced) if process.repeated_ns else stages
 
 
-def add_spans(totals: dict[str, SpanTotal], more: dict[str, SpanTotal]) -> None:
-    for name, total in more.items():
-        span_slot(totals, name).add(total)
+def _is_restart(earlier: Process, later: Process) -> bool:
+    """Whether `later` took over from `earlier`, rather than running beside it or being another job."""
+    if earlier.steps_start_us is None or later.steps_start_us is None:
+        return False
+    if later.steps_start_us < earlier.steps_end_us and earlier.steps_start_us < later.steps_end_us:
+        return False
+    resumed = any(later.numbers[key][0] > own[0] for key, own in earlier.numbers.items() if key in later.numbers)
+    return resumed or earlier.about["job"] == later.about["job"]
 
 
-def _read_steps(
-    path: Path, reader: Reader, superseded: dict[str, Array], spans: dict[str, dict[str, SpanTotal]]
-) -> dict[str, Columns]:
-    def convert(rows: list[Row]) -> tuple[int, dict[str, tuple[Columns, dict[str, SpanTotal]]]]:
-        converted = {}
-        for stage, positions in columns.positions_by_stage(rows).items():
-            own = list(map(rows.__getitem__, positions))
-            part = {"step": columns.step_numbers(own), "line": np.array(positions, np.int32)}
-            if stage in superseded:
-                counts = _positions_in(superseded[stage], part["step"]) < 0
-                own, part = list(compress(own, counts)), {name: column[counts] for name, column in part.items()}
-            if own:
-                converted[stage] = part | columns.step_columns(own), columns.span_totals(own)
-        return len(rows), converted
-
-    parts, lines_read = defaultdict(list), 0
-    for line_count, converted in reader.table(path, convert):
-        for stage, (part, totals) in converted.items():
-            part["line"] += lines_read
-            parts[stage].append(part)
-            add_spans(spans[stage], totals)
+def _read_steps(path: Path, reader: Reader, replaced: dict[StageKey, Array]) -> dict[StageKey, StageRows]:
+    parts: dict[StageKey, list[StageRows]] = defaultdict(list)
+    lines_read = 0
+    for line_count, batch in reader.table(path, partial(step_batch, replaced), StepRow):
+        for rows in batch:
+            rows.columns["line"] += lines_read
+            if earlier := parts[rows.stage, rows.trial]:
+                add_spans(earlier[0].spans, rows.spans)
+                rows.spans = {}
+            earlier.append(rows)
         lines_read += line_count
         check_stage_count(len(parts), path)
-    stages = {stage: _joined(batches) for stage, batches in parts.items()}
-    for part in stages.values():
-        part["age"] = np.arange(len(part["step"]), dtype=np.int32)
+    stages = {key: _merged(batches) for key, batches in parts.items()}
+    for rows in stages.values():
+        positions = np.arange(len(rows), dtype=np.int32)
+        rows.columns["age"] = positions - np.maximum.accumulate(positions * (np.diff(rows["trial"], prepend=0) != 0))
     return stages
 
 
 def _read_device(path: Path, reader: Reader) -> dict[str, Columns]:
-    def convert(rows: list[Row]) -> dict[str, Columns]:
-        stages = {stage: list(map(rows.__getitem__, at)) for stage, at in columns.positions_by_stage(rows).items()}
-        return {
-            stage: {"step": columns.step_numbers(own)} | columns.device_columns(own) for stage, own in stages.items()
-        }
-
     parts = defaultdict(list)
-    for converted in reader.table(path, convert):
+    for converted in reader.table(path, device_batch, DeviceRow):
         for stage, part in converted.items():
             parts[stage].append(part)
         check_stage_count(len(parts), path)
     return {stage: _joined(batches) for stage, batches in parts.items()}
 
 
+def _outside_batch(rows: list[OutsideRow]) -> tuple[dict[str, SpanTotal], OutsideRow | None]:
+    ending = next((row for row in reversed(rows) if is_number(row.end_us)), None)
+    return span_totals([row.spans for row in rows]), ending
+
+
 def _aligned(table: Columns, steps: Array) -> Columns:
     """The rows of `table` for `steps`, with NaN where it has none."""
-    if not table:
-        return {}
-    numbers = table.pop("step")
-    order = np.argsort(numbers, kind="stable")
-    found = _positions_in(numbers[order], steps)
-    return {name: np.where(found < 0, np.nan, table.pop(name)[order[found]]) for name in list(table)}
+    times = {name: column for name, column in table.items() if name != "step"}
+    if not times or np.array_equal(table["step"], steps):
+        return times
+    order = np.argsort(table["step"], kind="stable")
+    found = positions_in(table["step"][order], steps)
+    return {name: np.where(found < 0, np.nan, column[order[found]]) for name, column in times.items()}
 
 
-def _positions_in(ascending: Array, wanted: Array) -> Array:
-    """Where each of `wanted` last stands, or -1."""
-    positions = np.searchsorted(ascending, wanted, side="right") - 1
-    return np.where(ascending[positions] == wanted, positions, -1)
+def _merged(parts: list[StageRows]) -> StageRows:
+    spans: dict[str, SpanTotal] = {}
+    for part in parts:
+        add_spans(spans, part.spans)
+    loader = next(filter(None, (part.loader for part in reversed(parts))), None)
+    return StageRows(parts[0].stage, parts[0].trial, _joined([part.columns for part in parts]), spans, loader)
 
 
 def _joined(parts: list[Columns]) -> Columns:
     """Empties `parts` a column at a time, so that a long run is never in memory twice."""
+    if len(parts) == 1:
+        return parts[0]
     lengths = [len(part["step"]) for part in parts]
     return {
         name: np.concatenate(

@@ -6,11 +6,10 @@ import numpy as np
 
 from torchprobe.common.units import format_ms
 
-from .columns import Array
+from .columns import BACKWARD, DATA, GAP, OTHER, Array
 from .finding import BLAME_ORDER, Finding, finding, phase_of, where
+from .outliers import SIMILAR, Outliers
 from .routine import is_one_of_two_beats, keeps_a_beat, keeps_a_pace
-from .slow_steps import SIMILAR, SlowSteps
-from .timing import BACKWARD, DATA, GAP, OTHER
 
 MAX_FINDINGS = 10
 MAX_JUDGED = 5000
@@ -18,7 +17,7 @@ MAX_JUDGED = 5000
 _BLAME = np.argsort(BLAME_ORDER)
 
 
-def find_stalls(ranks: dict[int, SlowSteps], world_size: int) -> list[Finding]:
+def find_stalls(ranks: dict[int, Outliers], world_size: int) -> list[Finding]:
     """The longest first."""
     if not ranks:
         return []
@@ -36,7 +35,7 @@ def find_stalls(ranks: dict[int, SlowSteps], world_size: int) -> list[Finding]:
     pauses = [pause for pause in pauses if not pause["expected"].any()]
     pauses.sort(key=lambda pause: -pause["excess_ms"].max())
 
-    stalls: list[tuple[Any, Array, SlowSteps, bool]] = []
+    stalls: list[tuple[Any, Array, Outliers, bool]] = []
     for pause in pauses[:MAX_JUDGED]:
         culprit, alone = _culprit(pause)
         step, own = int(culprit["step"]), ranks[int(culprit["rank"])]
@@ -64,7 +63,7 @@ def _culprit(pause: Array) -> tuple[Any, bool]:
     return suspects[best], bool(company[best] == 1)
 
 
-def _is_routine(culprit: Any, pause: Array, same_part: Array, own: SlowSteps) -> bool:
+def _is_routine(culprit: Any, pause: Array, same_part: Array, own: Outliers) -> bool:
     elsewhere = (same_part["step"] < pause["step"].min() - 1) | (same_part["step"] > pause["step"].max() + 1)
     similar = same_part[elsewhere & (same_part["excess_ms"] >= SIMILAR * culprit["excess_ms"])]
     # Step 0 is slow anyway, so it proves no routine. Work after it falls into the gap before step 1.
@@ -113,7 +112,7 @@ def _likely_cause(row: Any, spans: list[tuple[float, str]]) -> tuple[str, str, s
     return "unknown", "No collection, compilation or allocator retry explains it.", trace
 
 
-def _describe(culprit: Any, pause: Array, own: SlowSteps, rank_known: bool, world_size: int) -> Finding:
+def _describe(culprit: Any, pause: Array, own: Outliers, rank_known: bool, world_size: int) -> Finding:
     step, rank, part = int(culprit["step"]), int(culprit["rank"]), int(culprit["part"])
     ms, usual_ms = float(culprit["ms"]), float(culprit["usual_ms"])
     cause, sentence, action = _recorded_cause(culprit) or _likely_cause(culprit, own.spans.get(step, []))

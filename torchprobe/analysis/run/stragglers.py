@@ -10,9 +10,9 @@ import numpy as np
 
 from torchprobe.common.units import format_ms, format_share
 
-from .columns import Array
+from .columns import BACKWARD, DATA, GAP, PARTS, Array
 from .finding import BLAME_ORDER, Finding, finding, phase_of, where
-from .timing import BACKWARD, DATA, GAP, PARTS, Timing, block_means
+from .timing import Timing, block_means, thinned
 
 MIN_EXCESS_MS = 5
 MIN_SHARE = 0.1
@@ -38,7 +38,9 @@ def own_work(timing: Timing) -> Array:
 def rank_profile(timing: Timing) -> Array:
     """A low, middle and high time for each part, then for the rank's own work and for its whole step."""
     measures = (*timing.elapsed, own_work(timing), timing.total)
-    profile = np.array([np.quantile(times[timing.steady], (0.2, 0.5, 0.8)) for times in measures])
+    sample = thinned(np.flatnonzero(timing.steady))
+    profile = np.array([times[sample] for times in measures])
+    profile = np.quantile(profile, (0.2, 0.5, 0.8), axis=1).T
     # Workers deliver in bursts, which only means can see.
     profile[DATA] = np.sort(block_means(timing.elapsed[DATA, timing.steady]))[1:4]
     return profile

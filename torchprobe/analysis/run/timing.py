@@ -1,26 +1,26 @@
 """Where each step's time went on one rank, and which steps are the steady state."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from .columns import PHASES, Array
-from .rank_tables import Steps
+from torchprobe.events import PHASES
 
-PARTS = (*PHASES, "other", "gap")
-DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER, GAP = range(len(PARTS))
+from .columns import GAP, OTHER, PARTS, Array, StageRows
 
 WARM_UP_STEPS = 3
 COMPILING_STEPS = 10
 BLOCKS = 5
 MIN_STEADY_STEPS = BLOCKS
+MAX_SORTED = 20_000
 
 
 @dataclass
 class Timing:
     """Times are in milliseconds. `host` and `elapsed` have a row for each of PARTS and a column for each step."""
 
-    steps: Steps
+    steps: StageRows
     host: Array
     elapsed: Array
     """What each part held the job up: stream time on a GPU, where the host may run ahead, and else host time."""
@@ -37,13 +37,18 @@ class Timing:
     def ran(self, part: int) -> bool:
         return part >= OTHER or f"host_ns.{PARTS[part]}" in self.steps.columns
 
+    @cached_property
+    def usual(self) -> Array:
+        """The median of each part in the steady state."""
+        return np.asarray(np.median(self.elapsed[:, thinned(np.flatnonzero(self.steady))], axis=1))
+
     def pace(self) -> Array:
         """The steady steps' times, less the validation or saving that a loop does unmarked between steps."""
-        gap = self.elapsed[GAP, self.steady]
+        gap = self.elapsed[GAP][self.steady]
         return np.asarray(self.total[self.steady] - gap + without_rare_peaks(gap))
 
 
-def time_steps(steps: Steps) -> Timing:
+def time_steps(steps: StageRows) -> Timing:
     host = np.zeros((len(PARTS), len(steps)))
     for part, phase in enumerate(PHASES):
         host[part] = steps[f"host_ns.{phase}"] / 1e6
@@ -83,7 +88,7 @@ def _narrowed(chosen: Array, *wishes: Array) -> Array:
     return chosen
 
 
-def _warm_up(steps: Steps) -> Array:
+def _warm_up(steps: StageRows) -> Array:
     age = steps["age"]
     warm_up = age < WARM_UP_STEPS
     for position in np.flatnonzero(steps.had("compile") & (age < COMPILING_STEPS)):
@@ -91,13 +96,13 @@ def _warm_up(steps: Steps) -> Array:
     return warm_up
 
 
-def _stream_time(steps: Steps, host: Array, timed: Array, away: Array) -> Array:
+def _stream_time(steps: StageRows, host: Array, timed: Array, away: Array) -> Array:
     elapsed = host.copy()
     for part in range(GAP):
-        elapsed[part, timed] = steps[f"device_ns.{PARTS[part]}"][timed] / 1e6
+        np.copyto(elapsed[part], steps[f"device_ns.{PARTS[part]}"] / 1e6, where=timed)
     # No event times the gap, so replay the queue: the GPU idles only once it has worked off what the host is ahead.
     work = elapsed[:GAP].sum(axis=0)
-    work[~timed] = np.median(work[timed])
+    work[~timed] = np.median(thinned(work[timed]))
     gained = np.roll(work - host[:GAP].sum(axis=0), 1) - host[GAP] - away
     firsts = np.flatnonzero(steps["age"] == 0)
     gained[firsts] = 0
@@ -118,4 +123,11 @@ def block_means(values: Array) -> Array:
 
 def without_rare_peaks(values: Array) -> Array:
     """Peaks that come at least every eighth step, as from a loader with eight workers, are kept."""
-    return np.asarray(np.minimum(values, np.quantile(values, 0.89, method="lower")))
+    return np.asarray(np.minimum(values, np.quantile(thinned(values), 0.89, method="lower")))
+
+
+def thinned(values: Array) -> Array:
+    """Enough of `values` to take a median from. They are chosen at random, since a stride could match a rhythm."""
+    return (
+        values if len(values) <= MAX_SORTED else values[np.random.default_rng(0).integers(len(values), size=MAX_SORTED)]
+    )

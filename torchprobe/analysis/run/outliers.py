@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .columns import PHASES, Array
-from .timing import DATA, GAP, OTHER, Timing
+from torchprobe.events import PHASES
+
+from .columns import DATA, GAP, OTHER, Array
+from .timing import Timing
 
 MIN_EXCESS_MS = 400
 """A busy machine loses less than this to its scheduler."""
@@ -40,7 +42,7 @@ SLOW_STEP = np.dtype(
 
 
 @dataclass
-class SlowSteps:
+class Outliers:
     rows: Array
     """Of type SLOW_STEP."""
     absences: dict[int, float]
@@ -51,7 +53,7 @@ class SlowSteps:
     second_range: tuple[float, float]
 
 
-def find_slow_steps(timing: Timing, rank: int) -> SlowSteps:
+def find_outliers(timing: Timing, rank: int) -> Outliers:
     steps = timing.steps
     numbers, seconds = steps["step"], steps["start_us"] / 1e6
     usual = _neighbours_time(timing)
@@ -82,7 +84,7 @@ def find_slow_steps(timing: Timing, rank: int) -> SlowSteps:
         span_excess = (span.worst_ns - (span.total_ns - span.worst_ns) / max(len(steps) - 1, 1)) / 1e6
         if name not in PHASES and span.worst_step is not None and span_excess >= MIN_EXCESS_MS / 2:
             spans.setdefault(span.worst_step, []).append((span_excess, name))
-    return SlowSteps(rows, absences, spans, (int(numbers.min()), int(numbers.max())), (seconds.min(), seconds.max()))
+    return Outliers(rows, absences, spans, (int(numbers.min()), int(numbers.max())), (seconds.min(), seconds.max()))
 
 
 def _neighbours_time(timing: Timing) -> Array:
