@@ -27,6 +27,11 @@ PRELUDE = """
     def recording():
         return torch._C._cuda_isHistoryEnabled()
 
+    def records_stacks():
+        tensor = take(0.001)
+        blocks = [block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"]]
+        return any(block["address"] == tensor.data_ptr() and block["frames"] for block in blocks)
+
     @contextlib.contextmanager
     def stderr():
         with contextlib.redirect_stderr(io.StringIO()) as text:

@@ -20,7 +20,7 @@ def test_stacks_are_recorded_only_while_memory_is_at_risk():
             with tp.Probe(output="run", **options) as probe:
                 kept, steps = [take(1)], []
                 for step in probe.steps(range(40), stage):
-                    steps += [step] if recording() else []
+                    steps += [step] if records_stacks() else []
                     work(step, kept)
             assert not recording()
             return steps

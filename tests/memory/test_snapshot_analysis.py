@@ -152,6 +152,15 @@ def test_the_advice_on_fragmentation_fits_the_settings(extra, settings, advice):
     assert ("expandable_segments" in finding["action"]) == (not extra and not settings)
 
 
+def test_the_advice_keeps_the_jobs_own_allocator_settings():
+    segments = [segment(20 * at, block(4), free(16)) for at in range(10)]
+    settings = {"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:512"}
+
+    (finding,) = analysed(snapshot(segments, [oom(50)], allocator_settings=settings))["findings"]
+
+    assert finding["action"].startswith("Add expandable_segments:True to")
+
+
 def test_names_stay_text_everywhere():
     nasty = "</svg><script>alert(1)</script>\x1b[2J\n$\\frac{\ud800{{7*7}}.py"
     path = saved(leaking(file=nasty))

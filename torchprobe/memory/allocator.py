@@ -1,14 +1,16 @@
 """Every private part of PyTorch's CUDA allocator that torchprobe uses."""
 
+import inspect
 import os
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
+from torchprobe.common.patches import Handle
 from torchprobe.common.torch_private import never_compiled
-from torchprobe.log import harmless
+from torchprobe.log import harmless, ignoring
 
 WATCHING = "watching GPU memory"
 """One name for all our failures here, so that one fault gives one warning."""
@@ -47,7 +49,7 @@ def when_cuda_starts(callback: Callable[[], None]) -> None:
 
 
 def stop_waiting(callback: Callable[[], None]) -> None:
-    if callback in _waiting:
+    with ignoring(ValueError):  # CUDA has started, perhaps just now on another thread
         _waiting.remove(callback)
 
 
@@ -79,32 +81,41 @@ def history_is_on() -> bool:
     return bool(torch._C._cuda_isHistoryEnabled())
 
 
+def _set_history(*args: Any, **kwargs: Any) -> None:
+    """Our own calls go past `before_history_is_set`."""
+    inspect.unwrap(torch.cuda.memory._record_memory_history_impl)(*args, **kwargs)
+
+
 def start_history(stacks: str, max_entries: int) -> None:
     """Any earlier trace is dropped. Frees get no stacks of their own, which saves a third of the cost."""
     # Annotations are otherwise tied to this thread, and another that stops the history could not remove them.
-    torch.cuda.memory._record_memory_history(
-        "all", "alloc", stacks, max_entries, clear_history=True, global_record_annotations=True
-    )
+    _set_history("all", "alloc", stacks, max_entries, clear_history=True, global_record_annotations=True)
+
+
+def pause_history() -> None:
+    """Record no more stacks, and drop the trace. Unlike stopping, this is safe while other threads allocate."""
+    _set_history("state", None, "python", 1, clear_history=True, global_record_annotations=True)
 
 
 def stop_history() -> None:
-    torch.cuda.memory._record_memory_history(None)
+    _set_history(None)
 
 
-class HistoryHook:
-    """While installed, runs a callback before anyone sets the history. PyTorch cannot tell afterwards who did."""
+def before_history_is_set(callback: Callable[[], None]) -> Handle:
+    """Run `callback` before anyone else sets the history. PyTorch cannot tell afterwards who did."""
 
-    def __init__(self, callback: Callable[[], None]) -> None:
-        def announced(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def wrap(original: Callable[..., None]) -> Callable[..., None]:
+        def announced(*args: Any, **kwargs: Any) -> None:
             callback()
             original(*args, **kwargs)
 
-        # `_record_memory_history` looks these up on each call, so this also sees callers who imported it by name.
-        names = ("_record_memory_history_impl", "_record_memory_history_legacy")
-        originals = {name: getattr(torch.cuda.memory, name) for name in names}
-        hooked = {name: partial(announced, original) for name, original in originals.items()}
-        self.install = partial(vars(torch.cuda.memory).update, hooked)
-        self.remove = partial(vars(torch.cuda.memory).update, originals)
+        return announced
+
+    handle = Handle()
+    # `_record_memory_history` looks these up on each call, so this also sees callers who imported it by name.
+    for name in ("_record_memory_history_impl", "_record_memory_history_legacy"):
+        handle.patch(torch.cuda.memory, name, wrap)
+    return handle
 
 
 def take_snapshot() -> dict[str, Any]:

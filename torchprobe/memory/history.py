@@ -1,73 +1,106 @@
-"""PyTorch's one memory history, shared by all who want it. If the user has turned it on, it is theirs."""
+"""PyTorch's one memory history, shared by all who want it. If the user has turned it on, it is theirs.
+
+Stopping it while stacks are recorded crashes a thread that has just decided to record one. So it is first paused,
+which is always safe, and stopped only when every other thread has been seen to be past that decision. Staying paused
+is no alternative, since that costs a launch-bound step nearly as much as a history without stacks.
+"""
 
 import threading
-from functools import cached_property
+import time
 
-from torchprobe.log import warn_of_failure
+from torchprobe.common.patches import Handle
+from torchprobe.log import harmless
 from torchprobe.options import Memory
 
 from . import allocator
+from .other_threads import OtherThreads
 
 _DEFAULT = Memory()
+_STOP_TRIES, _SECONDS_BETWEEN_TRIES = 40, 0.005
 
 
 class _SharedHistory:
-    """A Probe may turn it on and off around every step, so each takes only microseconds."""
-
     def __init__(self) -> None:
         self._wishes: dict[object, Memory | None] = {}
         self._running: Memory | None = None
+        self._since_pause: OtherThreads | None = None
+        """Set while the history is paused and waits to be stopped."""
+        self._hook: Handle | None = None
+        """Set while the history is ours, whether it runs or is paused."""
         self._lock = threading.RLock()
 
-    def want(self, owner: object, settings: Memory | None = None) -> None:
-        """Only once CUDA has started. An owner without `settings` goes along with those of the others."""
-        self._wishes[owner] = settings
-        self._apply()
+    @property
+    def is_recording_for_us(self) -> bool:
+        return self._running is not None
 
-    def release(self, owner: object) -> None:
-        if owner in self._wishes:
-            del self._wishes[owner]
+    def want(self, owner: object, settings: Memory | None = None) -> None:
+        """Call it only once CUDA has started. An owner without `settings` goes along with those of the others."""
+        with self._lock:
+            self._wishes[owner] = settings
             self._apply()
 
-    def restart(self) -> None:
-        self._stop()
-        self._apply()
+    def release(self, owner: object, patiently: bool = False) -> None:
+        """Give up the history. If other threads delay the stop, either wait a moment for them or call again later."""
+        if owner in self._wishes or self._since_pause:
+            with self._lock:
+                self._wishes.pop(owner, None)
+                self._apply()
+                if patiently and not self._wishes:
+                    self._stop_patiently()
 
-    @cached_property
-    def _hook(self) -> allocator.HistoryHook:
-        allocator.require_native_backend()
-        # We stop before the user starts: a ring buffer that is resized after it has wrapped loses its order.
-        return allocator.HistoryHook(self._stop)
+    def restart(self, only_for: object = None) -> None:
+        """Drop the entries so far. With `only_for`, do so only if no other owner needs them."""
+        with self._lock, harmless(allocator.WATCHING):
+            if self._running and (only_for is None or list(self._wishes) == [only_for]):
+                self._start(self._running)
 
     def _apply(self) -> None:
-        try:
-            with self._lock:
-                wanted = (self._running or _DEFAULT) if self._wishes else None
-                for settings in tuple(self._wishes.values()):
-                    wanted = settings or wanted
-                if wanted is not self._running and not _record_alike(wanted, self._running):
-                    self._stop()
+        with harmless(allocator.WATCHING):
+            wanted = (self._running or _DEFAULT) if self._wishes else None
+            for settings in self._wishes.values():
+                wanted = settings or wanted
+            if wanted is None:
+                self._stop_when_safe()
+            elif not _record_alike(wanted, self._running):
+                allocator.require_native_backend()
+                if self._hook or not allocator.history_is_on():
                     self._start(wanted)
-        except Exception as error:
-            warn_of_failure(allocator.WATCHING, error)
 
-    def _start(self, settings: Memory | None) -> None:
-        hook = self._hook
-        if settings and not allocator.history_is_on():
-            allocator.start_history("all" if settings.stacks == "all" else "python", settings.max_entries)
-            self._running = settings
-            hook.install()
+    def _start(self, settings: Memory) -> None:
+        allocator.start_history("all" if settings.stacks == "all" else "python", settings.max_entries)
+        self._running, self._since_pause = settings, None
+        self._hook = self._hook or allocator.before_history_is_set(self._hand_over)
 
-    def _stop(self) -> None:
+    def _stop_when_safe(self) -> None:
+        if self._running:
+            allocator.pause_history()
+            self._running, self._since_pause = None, OtherThreads()
+        if self._since_pause and self._since_pause.have_all_moved_on():
+            allocator.stop_history()
+            self._disown()
+
+    def _stop_patiently(self) -> None:
+        with harmless(allocator.WATCHING):
+            for _ in range(_STOP_TRIES):
+                self._stop_when_safe()
+                if not self._hook:
+                    return
+                time.sleep(_SECONDS_BETWEEN_TRIES)
+
+    def _hand_over(self) -> None:
+        """The user is about to set the history. Ours ends first: a ring buffer that is resized loses its order."""
         with self._lock:
-            if self._running:
-                self._running = None
-                self._hook.remove()
-                allocator.stop_history()
+            self._stop_patiently()
+            self._disown()
+
+    def _disown(self) -> None:
+        hook, self._hook, self._since_pause = self._hook, None, None
+        if hook:
+            hook.remove()
 
 
-def _record_alike(one: Memory | None, other: Memory | None) -> bool:
-    return bool(one and other and (one.max_entries, one.stacks == "all") == (other.max_entries, other.stacks == "all"))
+def _record_alike(one: Memory, other: Memory | None) -> bool:
+    return bool(other and (one.max_entries, one.stacks == "all") == (other.max_entries, other.stacks == "all"))
 
 
 history = _SharedHistory()

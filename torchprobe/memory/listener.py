@@ -105,7 +105,7 @@ class _DeviceMemory(Listener, Watch):
 
     def on_close(self) -> None:
         watches.close(self)
-        history.release(self)
+        history.release(self, patiently=True)
 
     def _is_due(self, step: Step) -> bool:
         return self._snapshots.possible and self._snapshots.wants(step) and self._run.selected

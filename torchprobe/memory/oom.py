@@ -67,10 +67,7 @@ class _Incident:
 
 class _Watches:
     def __init__(self) -> None:
-        self.reset()
-        os.register_at_fork(after_in_child=self.reset)
-
-    def reset(self) -> None:
+        # No fork hook is needed: a watch opens only once CUDA has started, and then no child can use CUDA.
         self._open: list[Watch] = []
         self._last: _Incident | None = None
         self._saved: Counter[Path] = Counter()

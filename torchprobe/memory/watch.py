@@ -37,7 +37,7 @@ class _Folder(Watch):
         self._directory = directory
         self.journal = Journal()
         self._blocks = 0
-        self._watching = False
+        self._watching = self._has_closed_before = False
         self._lock = threading.RLock()
 
     @property
@@ -82,7 +82,9 @@ class _Folder(Watch):
                 self.journal.device = torch.cuda.current_device()
                 self.journal.trends[_CALLS].add(allocator.usage(self.journal.device).allocated)
         watches.close(self)
-        history.release(self)
+        # Around a step function, a wait in every call would slow the job.
+        history.release(self, patiently=not self._has_closed_before)
+        self._has_closed_before = True
 
 
 @cache

@@ -98,7 +98,7 @@ def _fragmentation(evidence: Evidence, settings: Any) -> Finding:
     elif expandable:
         action = "Allocate long-lived tensors first, and pad inputs to a few fixed shapes so that blocks are reused."
     else:
-        action = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or allocate long-lived tensors first."
+        action = f"{_how_to_expand_segments(settings)}, or allocate long-lived tensors first."
     return {
         "message": message,
         "action": action,
@@ -106,6 +106,13 @@ def _fragmentation(evidence: Evidence, settings: Any) -> Finding:
         "bytes": cached,
         "largest_piece_bytes": largest,
     }
+
+
+def _how_to_expand_segments(settings: Any) -> str:
+    """PYTORCH_CUDA_ALLOC_CONF hides PYTORCH_ALLOC_CONF, so setting it afresh would drop what the job has set."""
+    if settings.get("PYTORCH_CUDA_ALLOC_CONF"):
+        return "Add expandable_segments:True to the job's allocator settings, in the variable that holds them now"
+    return "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
 
 
 def _oversized(evidence: Evidence) -> Finding:
