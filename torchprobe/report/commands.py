@@ -8,6 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
+from torchprobe.analysis.gpu.trace_folders import holds_traces
 from torchprobe.analysis.kinds import kind_of_file
 from torchprobe.common.units import printable
 from torchprobe.errors import InputError
@@ -64,16 +65,18 @@ def _newest_run() -> Path:
 
 def _kind_of_input(path: Path) -> str:
     if path.is_dir():
-        return _DUMPS if flight_views.holds_dumps(path) else _RUN
+        return _DUMPS if flight_views.holds_dumps(path) else _CAPTURE if holds_traces(path) else _RUN
     kind = kind_of_file(path)
-    if kind in ("nsys-rep", "sqlite"):
-        return _CAPTURE
     if kind in ("pickle", "json") and flight_views.holds_dumps(path):
         return _DUMPS
+    if kind in ("nsys-rep", "sqlite", "json"):
+        return _CAPTURE
     if kind == "pickle" or (kind is None and ".pickle" in path.suffixes):
         return _SNAPSHOT
-    hint = " For a run's table, give its folder. Perfetto opens a trace." if kind == "json" else ""
-    raise InputError(f"{path} is not a run directory, a memory snapshot, or an Nsight report or SQLite export.{hint}")
+    raise InputError(
+        f"{path} is not a run directory, a memory snapshot, a trace, a flight-recorder dump, "
+        "or an Nsight report or SQLite export."
+    )
 
 
 def _module_for(kind: str) -> ModuleType:

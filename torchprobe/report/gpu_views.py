@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
-from torchprobe.analysis.gpu.summary import analyse_capture
-from torchprobe.errors import InputError
+from torchprobe.analysis.gpu.comparison import compare_captures
+from torchprobe.analysis.gpu.reading import bytes_to_read
+from torchprobe.analysis.gpu.summary import capture_with_timeline
 
-from .gpu_text import capture_text
+from .gpu_text import capture_comparison_text, capture_text
+from .progress_bar import progress_bar
 from .views import Views
 
 
@@ -13,11 +15,13 @@ def views(path: Path) -> Views:
     def html(folder: Path) -> str:
         from .gpu_page import capture_html
 
-        return capture_html(capture)
+        return capture_html(capture.report, capture.timeline)
 
-    capture = analyse_capture(path)
-    return Views(capture, capture_text, html)
+    with progress_bar(bytes_to_read(path)) as advance:
+        capture = capture_with_timeline(path, advance)
+    return Views(capture.report, capture_text, html)
 
 
 def comparison(before: Path, after: Path, threshold_percent: float) -> Views:
-    raise InputError(f"{before} and {after} are captures, which cannot be compared.")
+    with progress_bar(bytes_to_read(before) + bytes_to_read(after)) as advance:
+        return Views(compare_captures(before, after, threshold_percent, advance), capture_comparison_text)

@@ -1,1 +1,1 @@
-"""Reads Nsight Systems reports and their SQLite exports."""
+"""Reads Nsight Systems captures and Kineto traces into one model, and accounts for the GPU's time."""

@@ -1,40 +1,20 @@
 """The tables of an nsys export, as arrays. No text from the file ever becomes part of a query."""
 
-import re
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from torchprobe.errors import InputError
 
-Array = NDArray[Any]
-
-MAX_ROWS = 50_000_000
-MAX_RANGE_NAMES = 1_000_000
-MAX_NAME_CHARACTERS = 1000
-OPEN_ENDED = 2**62
+from .intervals import Array
+from .model import MAX_NAME_CHARACTERS, MAX_ROWS
 
 KERNELS = "CUPTI_ACTIVITY_KIND_KERNEL"
-_RANGE_TYPES = "59, 60, 70, 71"  # push/pop and start/end, from NVTX and from NVTXT
-_DOMAIN_TYPE = 75
-_OPERATOR_COUNTERS = re.compile(r", (?:seq|op_id) = [0-9]+|, input_op_ids = \[[^]]*\]")  # from emit_nvtx
-
-
-@dataclass
-class Ranges:
-    labels: list[tuple[str, str]]
-    """The domain and name that each label stands for."""
-    label: Array
-    process: Array
-    start: Array
-    end: Array
 
 
 class Export:
@@ -46,7 +26,7 @@ class Export:
         if not self._tables & {"StringIds", "NVTX_EVENTS", "META_DATA_EXPORT", "EXPORT_META_DATA", KERNELS}:
             raise InputError(f"{path} is an SQLite file, but not an export of Nsight Systems.")
 
-    def _select(self, table: str, columns: str, condition: str = "1") -> Iterator[Any]:
+    def select(self, table: str, columns: str, condition: str = "1") -> Iterator[Any]:
         if table not in self._tables:
             return iter(())
         if self._connection.execute("select 1 from pragma_table_xinfo(?) where hidden", (table,)).fetchone():
@@ -55,11 +35,18 @@ class Export:
             raise InputError(f"{self._path} has more than the limit of {MAX_ROWS:,} rows in {table}. Capture less.")
         return self._connection.execute(f"select {columns} from {table} where {condition}")
 
+    def column_or(self, table: str, column: str, otherwise: object) -> str:
+        """The SQL for a column that may be empty, or that some versions of nsys do not write."""
+        listing = "select 1 from pragma_table_xinfo(?) where name = ?"
+        if table in self._tables and self._connection.execute(listing, (table, column)).fetchone():
+            return f"ifnull({column}, {otherwise})"
+        return str(otherwise)
+
     def integers(self, table: str, *columns: str, condition: str = "1") -> Array:
         """A row for each of `columns`. An export leaves out the tables that would be empty."""
         # One string a column crosses into Python in half the time of one tuple a row.
         joined = ", ".join(f"cast(group_concat(({column}) | 0) as blob)" for column in columns)
-        count, *texts = next(self._select(table, f"count(*), {joined}", condition), (0,))
+        count, *texts = next(self.select(table, f"count(*), {joined}", condition), (0,))
         numbers = np.empty((len(columns), count), np.int64)
         for row, text in zip(numbers, texts if count else (), strict=False):
             values = np.fromstring(text or b"", np.int64, sep=",")
@@ -69,38 +56,15 @@ class Export:
         return numbers
 
     def strings(self, ids: set[Any]) -> dict[int, str]:
-        return {key: text for key, text in self._select("StringIds", f"id, {_text('value')}") if key in ids and text}
+        return {key: text for key, text in self.select("StringIds", f"id, {as_text('value')}") if key in ids and text}
 
     def version(self) -> str | None:
         tables = ("META_DATA_EXPORT", "EXPORT_META_DATA")
-        rows = chain(*(self._select(table, _text("value"), "name = 'EXPORT_PRODUCT_VERSION'") for table in tables))
+        rows = chain(*(self.select(table, as_text("value"), "name = 'EXPORT_PRODUCT_VERSION'") for table in tables))
         return next((version for (version,) in rows), None)
 
-    def ranges(self) -> Ranges:
-        is_range = f"eventType in ({_RANGE_TYPES})"
-        naming = f"globalTid >> 24, ifnull(domainId, 0), {_text('text')}, textId"
-        keys: dict[tuple[Any, ...], int] = {}
-        key_of_row = np.fromiter(
-            (keys.setdefault(row, len(keys)) for row in self._select("NVTX_EVENTS", naming, is_range)), np.int64
-        )
-        domains = list(self._select("NVTX_EVENTS", naming, f"eventType = {_DOMAIN_TYPE}"))
-        registered = self.strings({row[3] for row in chain(keys, domains)})
-        domain_names = {(process, domain): text or registered.get(key, "") for process, domain, text, key in domains}
-        labels: dict[tuple[str, str], int] = {}
-        label_of_key = []
-        for process, domain, text, key in keys:
-            name = _OPERATOR_COUNTERS.sub("", text or registered.get(key, ""))
-            label_of_key.append(labels.setdefault((domain_names.get((process, domain), ""), name), len(labels)))
-        if len(labels) > MAX_RANGE_NAMES:
-            raise InputError(f"{self._path} has more than the limit of {MAX_RANGE_NAMES:,} range names.")
-        columns = ("ifnull(globalTid, 0) >> 24", "start", f"ifnull(end, {OPEN_ENDED})")
-        process, start, end = self.integers("NVTX_EVENTS", *columns, condition=is_range)
-        if len(start) != len(key_of_row):
-            raise InputError(f"{self._path} is damaged: NVTX_EVENTS reads differently each time.")
-        return Ranges(list(labels), np.array(label_of_key, np.int64)[key_of_row], process, start, end)
 
-
-def _text(column: str) -> str:
+def as_text(column: str) -> str:
     return f"substr(cast({column} as text), 1, {MAX_NAME_CHARACTERS})"
 
 

@@ -1,20 +1,18 @@
 """Gets from a report, compressed or not, to an SQLite file, without writing beside it."""
 
-import gzip
 import os
 import shutil
 import subprocess
 import tempfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from torchprobe.analysis.kinds import is_gzip, kind_of_file
+from torchprobe.analysis.kinds import GZIP_ERRORS, is_gzip, kind_of_file
 from torchprobe.errors import InputError
 
-MAX_UNPACKED_BYTES = 16 * 2**30
-MAX_PACKING_RATIO = 200
+from .blocks import read_blocks
+
 EXPORT_SECONDS = 120
 EXPORT_SECONDS_PER_MIB = 10
 
@@ -22,8 +20,6 @@ EXPORT_SECONDS_PER_MIB = 10
 @contextmanager
 def as_sqlite(path: Path) -> Iterator[Path]:
     kind = kind_of_file(path)
-    if kind not in ("nsys-rep", "sqlite"):
-        raise InputError(f"{path} is neither an Nsight Systems report nor its SQLite export.")
     if kind == "sqlite" and not is_gzip(path):
         yield path
         return
@@ -39,13 +35,9 @@ def as_sqlite(path: Path) -> Iterator[Path]:
 
 def _unpack(packed: Path, plain: Path) -> None:
     try:
-        with packed.open("rb") as raw, gzip.open(raw) as source, plain.open("wb") as target:
-            while block := source.read(2**20):
-                target.write(block)
-                if target.tell() > min(MAX_UNPACKED_BYTES, raw.tell() * MAX_PACKING_RATIO + 2**24):
-                    limits = f"{MAX_UNPACKED_BYTES // 2**30} GiB or {MAX_PACKING_RATIO} times its size"
-                    raise InputError(f"{packed} unpacks to more than the limit of {limits}. Unpack it first.")
-    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        with plain.open("wb") as target:
+            target.writelines(read_blocks(packed))
+    except GZIP_ERRORS as error:
         raise InputError(f"{packed} is a damaged gzip file: {error}") from None
 
 

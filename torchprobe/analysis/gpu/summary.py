@@ -1,132 +1,113 @@
-"""What a capture says: kernels and GPU time per range, the top kernels, idle time and NCCL's share."""
+"""The report on a capture, a trace or a folder of traces."""
 
-from importlib import metadata
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from torchprobe.common.units import counted
+from torchprobe.common.units import counted, format_share
 from torchprobe.rundir.files import FORMAT
 
-from .attribution import Attribution, Kernels, Launches, attribute, groups, without_overlap
-from .database import KERNELS, OPEN_ENDED, Array, Ranges, open_export
-from .export import as_sqlite
+from .account import PARTS, Account, accounts_of, device_figures, step_figures
+from .blocks import OnRead
+from .collectives import arrivals, collective_totals
+from .findings import MIN_SHARE, findings_of
+from .host import Host
+from .idle import LAUNCHES, QUEUED
+from .intervals import NOTHING
+from .model import KERNEL, Recording
+from .reading import read_recording
+from .steps import only_the_steps
+from .timeline import Timeline, typical_step
+from .totals import copy_totals, kernel_totals, operator_totals, range_totals
+from .waits import idle_totals, sync_totals
 
 TOP_KERNELS = 20
-WINDOW_DOMAIN = "torchprobe.window"
-
-_PLACE = ("ifnull(globalPid, 0) >> 24", "deviceId", "start", "end")
-_PID_MASK = 0xFFFFFF
 
 
-def analyse_capture(path: Path) -> dict[str, Any]:
-    with as_sqlite(path) as database, open_export(database, path) as export:
-        ranges = export.ranges()
-        process, device, start, end, *rest = export.integers(KERNELS, *_PLACE, "ifnull(correlationId, -1)", "shortName")
-        kernels = Kernels(process, rest[0], device, rest[1], start, np.maximum(start, end))
-        call = ("globalTid >> 24", "correlationId", "start")
-        known = f"{len(start) > 0:d} and globalTid is not null and correlationId is not null"
-        launches = Launches(*export.integers("CUPTI_ACTIVITY_KIND_RUNTIME", *call, condition=known))
-        *copies, graphs = (
-            export.integers(f"CUPTI_ACTIVITY_KIND_{kind}", *_PLACE) for kind in ("MEMCPY", "MEMSET", "GRAPH_TRACE")
-        )
-        names = export.strings(set(np.unique(kernels.name).tolist()))
-        version = export.version()
+@dataclass
+class Capture:
+    report: dict[str, Any]
+    timeline: Timeline | None
 
-    attribution = attribute(ranges, kernels, launches)
-    duration = kernels.end - kernels.start
-    is_nccl = np.isin(kernels.name, [key for key, name in names.items() if name.lower().startswith("nccl")])
-    work = np.concatenate([np.array([process, device, start, kernels.end]), *copies, graphs], axis=1)
-    devices = _devices(work, np.pad(is_nccl, (0, work.shape[1] - len(is_nccl))))
-    kernel_ns, nccl_ns = int(duration.sum()), int(duration[is_nccl].sum())
-    idle_ns, span_ns = (sum(float(device[key]) for device in devices) for key in ("idle_ns", "span_ns"))
-    range_figures = _ranges(ranges, attribution, last_seen=int(work[3].max(initial=0)))
+
+def analyse_capture(path: Path, on_read: OnRead | None = None) -> dict[str, Any]:
+    return capture_with_timeline(path, on_read).report
+
+
+def capture_with_timeline(path: Path, on_read: OnRead | None = None) -> Capture:
+    recording = read_recording(path, on_read)
+    hosts, accounts = hosts_and_accounts(recording)
+    return Capture(_report(recording, hosts, accounts), typical_step(hosts, accounts))
+
+
+def hosts_and_accounts(recording: Recording) -> tuple[list[Host], list[Account]]:
+    hosts = [Host(process, recording) for process in recording.processes]
+    return hosts, [account for host in hosts for account in accounts_of(host)]
+
+
+def within_steps(recording: Recording) -> Recording:
+    return replace(recording, processes=[only_the_steps(process, recording.names) for process in recording.processes])
+
+
+def all_steps(hosts: list[Host], accounts: list[Account]) -> list[dict[str, Any]]:
+    """Those of each GPU, or of each process where none used a GPU."""
+    if accounts:
+        return [step for account in accounts for step in step_figures(account.host, account)]
+    return [step for host in hosts for step in step_figures(host, None)]
+
+
+def _report(recording: Recording, hosts: list[Host], accounts: list[Account]) -> dict[str, Any]:
+    devices, steps = [device_figures(account) for account in accounts], all_steps(hosts, accounts)
+    summed = ("kernels", "kernel_ns", "nccl_ns", "span_ns", *(f"{part}_ns" for part in PARTS))
+    totals = {key: sum(device[key] for device in devices) for key in summed}
+    syncs = sync_totals(accounts, recording)
+
+    in_steps_ns = sum(step.get("span_ns", 0) for step in steps)
+    has_start_up = 0 < in_steps_ns < totals["span_ns"] * (1 - MIN_SHARE)
+    findings = findings_of(hosts_and_accounts(within_steps(recording))[1] if has_start_up else accounts, recording)
+    notes = [*recording.notes, *_notes(recording, accounts, findings)]
+    if has_start_up:
+        share = format_share(in_steps_ns / totals["span_ns"])
+        notes.append(f"The findings are about the steps, which take {share} of the time that the tables cover.")
     return {
         "format": FORMAT,
-        "input": "nsys",
-        "path": str(path),
-        "findings": [],
-        "notes": _notes(bool(range_figures), bool(devices), attribution.without_launch, graphs.shape[1], version),
-        "nsys_version": version,
-        "kernels": len(duration),
-        "kernel_ns": kernel_ns,
-        "nccl_ns": nccl_ns,
-        "nccl_share": nccl_ns / kernel_ns if kernel_ns else None,
-        "idle_share": idle_ns / span_ns if span_ns else None,
+        "input": recording.kind,
+        "path": str(recording.path),
+        "findings": findings,
+        "notes": notes,
+        "nsys_version": recording.nsys_version,
+        **totals,
+        "nccl_share": totals["nccl_ns"] / totals["kernel_ns"] if totals["kernel_ns"] else None,
+        "idle_share": totals["idle_ns"] / totals["span_ns"] if totals["span_ns"] else None,
         "devices": devices,
-        "ranges": range_figures,
-        "top_kernels": _top_kernels(kernels.name, duration, names),
+        "steps": steps,
+        "idle": idle_totals(accounts, recording, syncs),
+        "syncs": syncs,
+        "copies": copy_totals([process.work for process in recording.processes]),
+        "collectives": collective_totals(accounts),
+        "arrivals": arrivals(accounts),
+        "ranges": range_totals(recording.processes, recording.names),
+        "operators": operator_totals(hosts, recording.names),
+        "top_kernels": kernel_totals(recording.processes, recording.names)[:TOP_KERNELS],
     }
 
 
-def _ranges(ranges: Ranges, attribution: Attribution, last_seen: int) -> list[dict[str, Any]]:
-    closed = ranges.end != OPEN_ENDED
-    last_seen = max(last_seen, ranges.start.max(initial=0), ranges.end[closed].max(initial=0))
-    host_ns = np.zeros(len(ranges.labels), np.int64)
-    np.add.at(host_ns, ranges.label, np.maximum(np.where(closed, ranges.end, last_seen) - ranges.start, 0))
-    columns = (np.bincount(ranges.label, minlength=len(host_ns)), attribution.kernels, attribution.kernel_ns, host_ns)
-    figures = [
-        {"name": name, "domain": domain, "count": count, "kernels": kernels, "kernel_ns": on_gpu, "host_ns": on_host}
-        for (domain, name), count, kernels, on_gpu, on_host in zip(
-            ranges.labels, *(c.tolist() for c in columns), strict=True
-        )
-        if domain != WINDOW_DOMAIN
-    ]
-    return sorted(figures, key=lambda entry: (-entry["kernel_ns"], -entry["host_ns"]))
-
-
-def _devices(work: Array, is_nccl: Array) -> list[dict[str, Any]]:
-    """Each process's use of each GPU, from its first kernel or copy to its last."""
-    process, device, start, end = work
-    devices = []
-    for owner, of_process in groups(process):
-        for number, positions in groups(device[of_process]):
-            own = of_process[positions]
-            computing = own[~is_nccl[own]]
-            span_ns, busy_ns = int((end[own].max(keepdims=True) - start[own].min())[0]), _covered(start[own], end[own])
-            devices.append(
-                {
-                    "pid": owner & _PID_MASK,
-                    "device": number,
-                    "span_ns": span_ns,
-                    "busy_ns": busy_ns,
-                    "idle_ns": min(max(span_ns - busy_ns, 0), OPEN_ENDED),
-                    "exposed_nccl_ns": max(busy_ns - _covered(start[computing], end[computing]), 0),
-                }
-            )
-    return devices
-
-
-def _covered(start: Array, end: Array) -> int:
-    _, start, end = without_overlap(start, end)
-    return int((end - start).sum())
-
-
-def _top_kernels(name: Array, duration: Array, names: dict[int, str]) -> list[dict[str, Any]]:
-    keys, key_of_kernel, counts = np.unique(name, return_inverse=True, return_counts=True)
-    totals = np.zeros(len(keys), np.int64)
-    np.add.at(totals, key_of_kernel, duration)
-    return [
-        {"name": names.get(int(keys[at]), "(unnamed)"), "count": int(counts[at]), "kernel_ns": int(totals[at])}
-        for at in np.argsort(-totals, kind="stable")[:TOP_KERNELS]
-    ]
-
-
-def _notes(has_ranges: bool, used_gpu: bool, without_launch: int, graphs: int, version: str | None) -> list[str]:
+def _notes(recording: Recording, accounts: list[Account], findings: list[dict[str, Any]]) -> list[str]:
     notes = []
-    if not has_ranges:
-        nvtx = next((found.version for found in metadata.distributions(name="nvtx")), "not installed")
+    if missed := sum(int(np.sum((own.work.kind == KERNEL) & (own.work.call == NOTHING))) for own in accounts):
+        notes.append(f"No range has the {counted(missed, 'kernel')} whose launch was not recorded.")
+    queued_ns, span_ns = sum(own.idle.causes[QUEUED].total for own in accounts), sum(own.span_ns for own in accounts)
+    if queued_ns > span_ns * MIN_SHARE > 0:
         notes.append(
-            "The report has no NVTX ranges. It needs `-t nvtx`, NVTX_DISABLE unset, and an nsys as recent as nvtx. "
-            f"Exported by nsys {version or 'of unknown version'}; nvtx here is {nvtx}."
+            f"For {format_share(queued_ns / span_ns)} of the time the GPU was idle although work had been launched. "
+            "Its kernels may be too short to follow one another closely, or it may be shared or wait for another GPU."
         )
-    if not used_gpu:
-        notes.append("The report has no GPU work, so it gives host time only. Kernels need a GPU and `-t cuda`.")
-    if without_launch:
-        notes.append(f"No range has the {counted(without_launch, 'kernel')} whose launch the capture missed.")
-    if graphs:
-        notes.append(
-            f"The kernels of {counted(graphs, 'CUDA graph run')} are hidden. --cuda-graph-trace=node shows them."
-        )
+    has_operators = any(len(process.operators) for process in recording.processes)
+    if has_operators and any(found.get("cause") == LAUNCHES for found in findings):
+        notes.append("Recording operators slows the host, and stacks slow it more. Without them the GPU waits less.")
+    ranks = len({process.rank for process in recording.processes})
+    if 1 < ranks < (recording.world_size or 0):
+        notes.append(f"These are {ranks:,} of the job's {recording.world_size:,} ranks. Another may be later still.")
     return notes

@@ -1,0 +1,123 @@
+"""Says what a process's threads were doing at given moments: in which range, operator and line."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .intervals import NOTHING, Array, groups, innermost, last_at_or_before, pick
+from .known_names import ATEN_OPERATOR, STEP
+from .model import KERNEL, NO_NAME, HostRows, Process, Recording
+from .steps import find_steps
+
+
+class Nesting:
+    """Which of a table's rows is the innermost, on each thread and at each moment."""
+
+    def __init__(self, rows: HostRows) -> None:
+        self.rows = rows
+        self._threads: dict[int, tuple[Array, Array]] = {}
+        for thread, own in groups(rows.thread):
+            moments, owners = innermost(rows.start[own], rows.end[own])
+            self._threads[thread] = moments, pick(own, owners, NOTHING)
+
+    def row_at(self, threads: Array, moments: Array) -> Array:
+        found = np.full(len(moments), NOTHING)
+        for thread, asked in groups(threads) if self._threads else ():
+            if thread in self._threads:
+                changes, owners = self._threads[thread]
+                found[asked] = pick(owners, last_at_or_before(changes, moments[asked]), NOTHING)
+        return found
+
+    def name_at(self, threads: Array, moments: Array) -> Array:
+        return pick(self.rows.name, self.row_at(threads, moments), NO_NAME)
+
+    def changes(self) -> list[Array]:
+        return [moments for moments, _ in self._threads.values()]
+
+    def own_time(self) -> Array:
+        """For each row, the time for which it was the innermost."""
+        time = np.zeros(len(self.rows) + 1, np.int64)  # NOTHING is the last position
+        for moments, owners in self._threads.values():
+            np.add.at(time, owners[:-1], np.diff(moments))
+        return time[:-1]
+
+
+class Host:
+    """One process, with what has been worked out about its threads."""
+
+    def __init__(self, process: Process, recording: Recording) -> None:
+        self.process, self.names = process, recording.names
+        self.steps = find_steps(process, self.names)
+
+    @cached_property
+    def main_thread(self) -> int:
+        """The thread of the steps, or else the one that came first."""
+        process = self.process
+        for rows in (self.steps.ranges, process.operators, process.ranges, process.calls):
+            if len(rows):
+                return int(rows.thread[rows.start.argmin()])
+        return NOTHING
+
+    @cached_property
+    def training_threads(self) -> Array:
+        """Those that keep the GPU waiting when they wait. A thread that only fetches or copies batches does not."""
+        return np.union1d(self.process.launching_thread[self.process.work.kind == KERNEL], [self.main_thread])
+
+    @cached_property
+    def ranges(self) -> Nesting:
+        """Steps are left out, since they hold everything, and so are the operators among a capture's ranges."""
+        ranges = self.process.ranges
+        is_operator = np.isin(ranges.name, self.process.operators.name)
+        return Nesting(ranges.take(~is_operator & ~self.names.match(STEP, ranges.name)))
+
+    @cached_property
+    def operators(self) -> Nesting:
+        return Nesting(self.process.operators)
+
+    @cached_property
+    def called_operators(self) -> Nesting:
+        """The operators that the user's code called: `aten::item`, rather than what that calls in turn."""
+        operators = self.process.operators
+        return Nesting(operators.take(self.names.match(ATEN_OPERATOR, operators.name)).outermost())
+
+    @cached_property
+    def lines(self) -> Nesting:
+        return Nesting(self.process.lines)
+
+    def place_at(self, threads: Array, moments: Array) -> list[Array]:
+        """The names of the range, the operator and the line.
+
+        The autograd thread has no range or line of the user's, so it borrows those in which the main thread waits.
+        """
+        main = np.full(len(moments), self.main_thread)
+        choices = (
+            ((self.ranges, threads), (self.ranges, main)),
+            ((self.called_operators, threads), (self.operators, threads)),
+            ((self.lines, threads), (self.lines, main)),
+        )
+        place = []
+        for (first, first_threads), (second, second_threads) in choices:
+            name = first.name_at(first_threads, moments)
+            unnamed = name == NO_NAME
+            name[unnamed] = second.name_at(second_threads[unnamed], moments[unnamed])
+            place.append(name)
+        return place
+
+
+def place_keys(recording: Recording, in_range: int, operator: int, line: int) -> dict[str, Any]:
+    """A place as JSON. With a `function`, the line is where that function begins."""
+    keys: dict[str, Any] = {"range": recording.names[in_range], "operator": recording.names[operator]}
+    if frame := recording.frames.get(line):
+        keys |= frame._asdict()
+    return {key: value for key, value in keys.items() if value != ""}
+
+
+def describe_place(place: dict[str, Any]) -> str:
+    """Such as "aten::item at train.py:40, in `forward`", or no text where nothing is known."""
+    line = f"{place['file']}:{place['line']}" if "file" in place else ""
+    if "function" in place:
+        line = f"{place['function']} ({line})"
+    code = (" in " if "function" in place else " at ").join(filter(None, [place.get("operator"), line]))
+    in_range = f"`{place['range']}`" if "range" in place else ""
+    return ", in ".join(filter(None, [code, in_range]))
