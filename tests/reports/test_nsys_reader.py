@@ -13,7 +13,7 @@ from support import OUTSIDE_DATA, environment, script
 from synthetic_captures import execute, write_export
 from synthetic_runs import report_json, report_text, steps, write_run
 
-from torchprobe.analysis.gpu import database
+from torchprobe.analysis.gpu import database, model
 from torchprobe.errors import InputError
 
 
@@ -124,9 +124,11 @@ def test_an_endless_view_is_never_read():
     assert report_json(path)["ranges"] == []
 
 
-@pytest.mark.parametrize(("limit", "words"), [("MAX_ROWS", "rows in NVTX_EVENTS"), ("MAX_RANGE_NAMES", "range names")])
-def test_limits(monkeypatch, limit, words):
-    monkeypatch.setattr(database, limit, 2)
+@pytest.mark.parametrize(
+    ("module", "limit", "words"), [(database, "MAX_ROWS", "rows in NVTX_EVENTS"), (model, "MAX_NAMES", "range names")]
+)
+def test_limits(monkeypatch, module, limit, words):
+    monkeypatch.setattr(module, limit, 2)
     with pytest.raises(InputError, match=f"limit of 2 {words}"):
         report_json(write_export([(1, name, 0, 1) for name in "abc"]))
 

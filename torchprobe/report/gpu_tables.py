@@ -126,14 +126,13 @@ def _syncs(report: Report, shown: int) -> Table:
     syncs = [sync for sync in report["syncs"] if _is_shown(report, sync["blocked_ns"])]
     rows = [
         [
-            sync["call"],
             describe_place(sync),
             f"{sync['count']:,}",
             *map(format_ns, (sync["blocked_ns"], sync["idle_ns"])),
         ]
         for sync in syncs[:shown]
     ]
-    return Table("Syncs", ["call", "from", ">count", ">host waited", ">GPU idle"], rows, left_out(len(syncs), shown))
+    return Table("Syncs", ["call and place", ">count", ">host waited", ">GPU idle"], rows, left_out(len(syncs), shown))
 
 
 def _copies(report: Report) -> Table:

@@ -12,7 +12,7 @@ from .terminal import render
 
 CHANGES_OF_A_KIND = 15
 
-_VERDICTS = {"worse": "worse", "better": "better", "noise": "within noise", "new": "new", "gone": "gone"}
+_VERDICTS = {None: "", "same": "", "noise": "within noise", "more_calls": "more calls", "fewer_calls": "fewer calls"}
 
 
 def capture_text(report: dict[str, Any], shown: int = 10) -> str:
@@ -25,7 +25,7 @@ def capture_text(report: dict[str, Any], shown: int = 10) -> str:
 def capture_comparison_text(report: dict[str, Any]) -> str:
     def amounts(change: dict[str, Any]) -> list[str]:
         percent = "" if change["percent"] is None or change["verdict"] == "gone" else f"{change['percent']:+,.1f}%"
-        verdict = "REGRESSION" if change["regression"] else _VERDICTS.get(change["verdict"], "")
+        verdict = "REGRESSION" if change["regression"] else _VERDICTS.get(change["verdict"], change["verdict"])
         return [format_ns(change["before"]), format_ns(change["after"]), percent, verdict]
 
     def named_row(change: dict[str, Any]) -> list[str]:
@@ -45,7 +45,13 @@ def capture_comparison_text(report: dict[str, Any]) -> str:
     headers = [">before", ">after", ">change", "verdict"]
     rows = [["step, median" if report["steps"] else "span", *amounts(whole)]]
     rows += [[PARTS[change["name"]], *amounts(change)] for change in changes if change["what"] == "part"]
-    tables = [Table("In each step" if report["steps"] else "In all", ["figure", *headers], rows)]
+    tables = [
+        Table(
+            "In each step" if report["steps"] else "On each GPU" if len(rows) > 1 else "In all",
+            ["figure", *headers],
+            rows,
+        )
+    ]
     for what in ("range", "operator", "kernel"):
         named = [change for change in changes if change["what"] == what]
         rows = [named_row(change) for change in named[:CHANGES_OF_A_KIND]]

@@ -14,6 +14,7 @@ from .blocks import OnRead
 from .known_names import STEP, short_kernel_name
 from .model import Recording
 from .reading import read_recording
+from .steps import find_steps
 from .summary import all_steps, hosts_and_accounts, within_steps
 from .totals import kernel_totals, operator_totals, range_totals
 
@@ -29,7 +30,7 @@ _Key = tuple[str, str, str]
 
 @dataclass
 class _Side:
-    """The figures of one input, for one step of one process where there are steps, and else for one process."""
+    """One input's figures: for one step of one process where there are steps, and else in all. Parts are of one GPU."""
 
     path: Path
     kind: str
@@ -45,7 +46,7 @@ def compare_captures(before: Path, after: Path, threshold_percent: float, on_rea
     if not 0 <= threshold_percent < 1e9:
         raise InputError(f"the threshold must be a percentage such as 10, not {threshold_percent}.")
     recordings = [read_recording(path, on_read) for path in (before, after)]
-    without_steps = [str(one.path) for one in recordings if not all_steps(*hosts_and_accounts(within_steps(one)))]
+    without_steps = [str(one.path) for one in recordings if not _has_steps(one)]
     by_step, factor = not without_steps, 1 + threshold_percent / 100
     old, new = (_side(within_steps(one) if by_step else one, by_step) for one in recordings)
     notes = [f"{side.path}: {note}" for side in (old, new) for note in side.notes]
@@ -68,7 +69,10 @@ def compare_captures(before: Path, after: Path, threshold_percent: float, on_rea
     parts = [_change("part", part, "gpu", old.parts_ns[part], new.parts_ns[part]) for part in PARTS]
     for part in parts:
         part["verdict"] = _verdict(part["before"], part["after"], factor, floor_ns) if comparable else None
-    parts, named = [part for part in parts if part["before"] or part["after"]], _named(old, new, factor, floor_ns)
+    parts, named = (
+        [part for part in parts if part["before"] or part["after"]],
+        _named(old, new, factor, floor_ns, comparable),
+    )
     return {
         "format": FORMAT,
         "input": "comparison",
@@ -84,15 +88,23 @@ def compare_captures(before: Path, after: Path, threshold_percent: float, on_rea
     }
 
 
+def _has_steps(recording: Recording) -> bool:
+    """A process that used no GPU, such as a loader's worker, does not count where another did."""
+    working = [process for process in recording.processes if len(process.work)] or recording.processes
+    return any(len(find_steps(process, recording.names)) for process in working)
+
+
 def _side(recording: Recording, by_step: bool) -> _Side:
     hosts, accounts = hosts_and_accounts(recording)
     names, processes, steps = recording.names, recording.processes, all_steps(hosts, accounts)
     if by_step:
-        units = sum(len(host.steps) for host in hosts)
-        whole_ns = median(step["duration_ns"] for step in steps)
-        parts_ns = {part: sum(step.get(f"{part}_ns", 0) for step in steps) / len(steps) for part in PARTS}
+        # What is left of the GPU's work may be nothing, and then the steps are the host's alone.
+        steps = steps or all_steps(hosts, [])
+        units = sum(len(host.steps) for host in hosts) or 1
+        whole_ns = median([step["duration_ns"] for step in steps] or [0])
+        parts_ns = {part: sum(step.get(f"{part}_ns", 0) for step in steps) / (len(steps) or 1) for part in PARTS}
     else:
-        units = len({id(account.host) for account in accounts}) or len(hosts) or 1
+        units = 1
         on_the_host = [end - start for start, end in (process.host_span() for process in processes)]
         whole_ns = max([account.span_ns for account in accounts] or on_the_host, default=0)
         parts_ns = {part: sum(own.parts[part].total for own in accounts) / (len(accounts) or 1) for part in PARTS}
@@ -167,15 +179,17 @@ def _change(what: str, name: str, spent_on: str, old: float, new: float) -> Chan
     }
 
 
-def _named(old: _Side, new: _Side, factor: float, floor_ns: float) -> list[Change]:
+def _named(old: _Side, new: _Side, factor: float, floor_ns: float, comparable: bool) -> list[Change]:
     """The ranges, operators and kernels that changed, came or went, the largest difference first."""
     changes = []
     for key in {**old.counts_and_ns, **new.counts_and_ns}:
         (old_count, old_ns), (new_count, new_ns) = (side.counts_and_ns.get(key, (0, 0)) for side in (old, new))
         if old_count and new_count:
             verdict = _verdict(old_ns, new_ns, factor, floor_ns)
-            if verdict == "same" and not old.step_ns:
+            if not comparable:
+                by_count = verdict if verdict == "same" else "more_calls" if new_count > old_count else "fewer_calls"
                 verdict = _verdict(old_ns, new_ns * old_count / new_count, factor, floor_ns)
+                verdict = by_count if verdict == "same" else verdict
         else:
             verdict = "new" if new_count else "gone"
         if verdict != "same" and (old_ns or new_ns):

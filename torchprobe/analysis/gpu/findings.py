@@ -15,7 +15,7 @@ from .host import describe_place, place_keys
 from .idle import DATA, HOST, LAUNCHES, SYNC
 from .intervals import NOTHING, Tally, pick
 from .known_names import short_kernel_name
-from .model import DEVICE_TO_DEVICE, DIRECTIONS, KERNEL, Recording
+from .model import DEVICE_TO_DEVICE, DIRECTIONS, KERNEL, NO_NAME, Recording
 from .tensor_cores import float32_kernels, float32_ns, remedy_for_float32
 from .totals import copy_totals
 from .waits import idle_totals, sync_totals
@@ -30,10 +30,16 @@ MIN_USE_OF_A_GPU = 0.01
 """A GPU that its process used less than this, against its busiest, is not one that it trains on."""
 MIN_SHARE_OF_A_LATE_RANK = 0.5
 """Of the exposed communication. Below it, waiting for the last rank is not the main cost."""
+MIN_SHARE_OF_A_CAUSE = 0.2
+"""A finding names the causes, and for each the place, that make up this much of it."""
 MAX_KERNEL_CHARACTERS = 100
 
 Finding = dict[str, Any]
-_LATE_HOST = (LAUNCHES, HOST, DATA)
+_LATE_HOST = {
+    LAUNCHES: "is launching kernels",
+    HOST: "does other work for a millisecond or more",
+    DATA: "waits for data",
+}
 _DIRECTION_WORDS = {
     "host_to_device": "from the host",
     "device_to_host": "to the host",
@@ -107,55 +113,54 @@ def _share(losses: list[tuple[Account, int]]) -> float:
 
 
 def _place_only(entry: dict[str, Any]) -> dict[str, Any]:
-    return {key: entry[key] for key in ("range", "operator", "file", "line", "function") if key in entry}
+    return {key: entry[key] for key in ("call", "range", "operator", "file", "line", "function") if key in entry}
 
 
 def _host_bound(case: _Case) -> Finding:
     causes = [entry for entry in idle_totals(case.accounts, case.recording, []) if entry["cause"] in _LATE_HOST]
-    cause, waited_ns = causes[0]["cause"], sum(entry["idle_ns"] for entry in causes)
+    waited_ns = sum(entry["idle_ns"] for entry in causes)
+    causes = [entry for entry in causes if entry["idle_ns"] >= waited_ns * MIN_SHARE_OF_A_CAUSE]
     lengths = np.concatenate([account.work.duration[account.work.kind == KERNEL] for account in case.accounts])
     median_ns = int(np.median(lengths)) if len(lengths) else None
     in_steps = np.concatenate([account.kernels_by_step for account in case.accounts])
     per_step = round(np.median(in_steps)) if len(in_steps) else None
-    doing = {
-        LAUNCHES: "launches them one by one",
-        HOST: "does something else for a millisecond or more",
-        DATA: "waits for data",
-    }[cause]
     message = f"The GPU waits for the host for {case.amount}. It runs "
     message += counted(len(lengths), "kernel") if per_step is None else f"{counted(per_step, 'kernel')} a step"
     message += f", with a median length of {format_ns(median_ns)}." if median_ns is not None else "."
-    message += f" For {format_share(causes[0]['idle_ns'] / waited_ns)} of the wait, the host {doing}."
-    place = next((place for place in causes[0]["places"] if describe_place(place)), {})
-    if place:
-        message += f" The largest part, {format_share(place['idle_ns'] / waited_ns)}, is in {describe_place(place)}."
-    remedy = remedies.FOR_A_LATE_HOST[cause]
+    places = []
+    for entry in causes:
+        message += (
+            f" For {format_share(entry['idle_ns'] / waited_ns)} of the wait the host {_LATE_HOST[entry['cause']]}"
+        )
+        large = (place for place in entry["places"] if place["idle_ns"] >= entry["idle_ns"] * MIN_SHARE_OF_A_CAUSE)
+        places.append(next(filter(describe_place, large), {}))
+        message += f", above all in {describe_place(places[-1])}." if places[-1] else "."
+    cause, remedy = causes[0]["cause"], " ".join(remedies.FOR_A_LATE_HOST[entry["cause"]] for entry in causes)
     return {
         "message": message,
         "action": case.with_hint(remedy) if cause == HOST else remedy,
         "cause": cause,
         "kernels_per_step": per_step,
         "median_kernel_ns": median_ns,
-        **_place_only(place),
+        **_place_only(places[0]),
     }
 
 
 def _sync(case: _Case) -> Finding:
     worst, *others = sync_totals(case.accounts, case.recording)
-    where = f" from {describe_place(worst)}" if describe_place(worst) else ""
     message = (
         f"The GPU is idle for {case.amount} because the host waits for it and lets its queue run empty. "
-        f"The worst is {worst['call']}{where}: {counted(worst['count'], 'call')}, "
+        f"The worst is {describe_place(worst) or 'a blocking copy'}: {counted(worst['count'], 'call')}, "
         f"which left it idle for {format_ns(worst['idle_ns'])}."
     )
-    if also := sum(other["idle_ns"] > 0 for other in others):
+    if also := sum(other["idle_ns"] >= worst["idle_ns"] * MIN_SHARE for other in others):
         message += f" There {'is' if also == 1 else 'are'} {counted(also, 'more place')}."
     remedy = remedies.FOR_A_SYNC
     if worst.get("operator") in ("aten::to", "aten::copy_", "aten::_to_copy"):
         remedy = remedies.FOR_A_BLOCKING_COPY
-    elif "DeviceSynchronize" in worst["call"] or "Free" in worst["call"]:
+    elif any(word in worst.get("call", "") for word in ("DeviceSynchronize", "Free")):
         remedy = remedies.FOR_AN_EXPLICIT_SYNC
-    evidence = {"call": worst["call"], "count": worst["count"], **_place_only(worst)}
+    evidence = {"count": worst["count"], **_place_only(worst)}
     return {"message": message, "action": case.with_hint(remedy), **evidence}
 
 
@@ -176,7 +181,7 @@ def _copy_bound(case: _Case) -> Finding:
     for account, own in zip(case.accounts, copies, strict=True):
         thread = pick(account.host.process.calls.thread, own.call, NOTHING)
         tally.add(account.host.place_at(thread, own.launched), own.duration)
-    place = place_keys(case.recording, *max(tally, key=lambda key: tally[key][1]))
+    place = place_keys(case.recording, NO_NAME, *max(tally, key=lambda key: tally[key][1]))
     if place:
         message += f" They come mostly from {describe_place(place)}."
     remedy = remedies.FOR_PAGEABLE_COPIES if pageable else remedies.FOR_OTHER_HOST_COPIES

@@ -10,6 +10,8 @@ from .known_names import ATEN_OPERATOR, STEP
 from .model import KERNEL, NO_NAME, HostRows, Process, Recording
 from .steps import find_steps
 
+LONG_CALL_NS = 200_000
+
 
 class Nesting:
     """Which of a table's rows is the innermost, on each thread and at each moment."""
@@ -82,6 +84,11 @@ class Host:
         return Nesting(operators.take(self.names.match(ATEN_OPERATOR, operators.name)).outermost())
 
     @cached_property
+    def long_calls(self) -> Nesting:
+        """Such as a cudaMalloc, or the loading of a library of kernels."""
+        return Nesting(self.process.calls.take(self.process.calls.duration >= LONG_CALL_NS))
+
+    @cached_property
     def lines(self) -> Nesting:
         return Nesting(self.process.lines)
 
@@ -105,19 +112,22 @@ class Host:
         return place
 
 
-def place_keys(recording: Recording, in_range: int, operator: int, line: int) -> dict[str, Any]:
+def place_keys(recording: Recording, call: int, in_range: int, operator: int, line: int) -> dict[str, Any]:
     """A place as JSON. With a `function`, the line is where that function begins."""
-    keys: dict[str, Any] = {"range": recording.names[in_range], "operator": recording.names[operator]}
+    names = recording.names
+    keys: dict[str, Any] = {"call": names[call], "range": names[in_range], "operator": names[operator]}
     if frame := recording.frames.get(line):
         keys |= frame._asdict()
     return {key: value for key, value in keys.items() if value != ""}
 
 
 def describe_place(place: dict[str, Any]) -> str:
-    """Such as "aten::item at train.py:40, in `forward`", or no text where nothing is known."""
-    line = f"{place['file']}:{place['line']}" if "file" in place else ""
+    """Such as "cudaMalloc from aten::add at train.py:40, in `forward`", or no text where nothing is known."""
+    text = " from ".join(place[key] for key in ("call", "operator") if key in place)
     if "function" in place:
-        line = f"{place['function']} ({line})"
-    code = (" in " if "function" in place else " at ").join(filter(None, [place.get("operator"), line]))
-    in_range = f"`{place['range']}`" if "range" in place else ""
-    return ", in ".join(filter(None, [code, in_range]))
+        text += f"{' in ' * bool(text)}{place['function']} ({place['file']}:{place['line']})"
+    elif "file" in place:
+        text += f"{' at ' * bool(text)}{place['file']}:{place['line']}"
+    if "range" in place:
+        text += f"{', in ' * bool(text)}`{place['range']}`"
+    return text

@@ -18,6 +18,8 @@ LONG_GAP_NS = 1_000_000
 """No launch takes this long, so the host was doing something else."""
 COPY_THEN_SYNC_NS = 100_000
 """torch ends a blocking copy with a sync. One that follows within this time is part of the same wait."""
+SYNC_OVERHEAD_NS = 100_000
+"""A call that stays longer than this on an idle GPU is not waiting for it. The first cudaFree starts CUDA, for one."""
 
 
 @dataclass
@@ -43,7 +45,8 @@ def explain_idle(host: Host, work: LaunchedWork) -> Idle:
     fetching = host.names.match(DATA_WAIT, ranges.name) & np.isin(ranges.thread, host.training_threads)
     data, rest = gaps.take(host_was_late).split_by(Stretches.covering(ranges.start[fetching], ranges.end[fetching]))
     syncs = _syncs(host, work)
-    after_syncs, idle_by_sync = _cost_of_syncs(syncs, rest, int(busy_until[-1]))
+    blocked = syncs.duration - (gaps.time_within(syncs.start, syncs.end) - SYNC_OVERHEAD_NS).clip(min=0)
+    after_syncs, idle_by_sync = _cost_of_syncs(syncs, blocked, rest, int(busy_until[-1]))
     sync, rest = rest.split_by(after_syncs)
     long_gaps, launches = rest.split_by(gaps.take(gaps.lengths >= LONG_GAP_NS))
     causes = {LAUNCHES: launches, HOST: long_gaps, DATA: data, SYNC: sync, QUEUED: gaps.take(~host_was_late)}
@@ -68,7 +71,7 @@ def _syncs(host: Host, work: LaunchedWork) -> Calls:
     return syncs.take(np.delete(np.arange(len(syncs)), copy_before))
 
 
-def _cost_of_syncs(syncs: Calls, waiting: Stretches, last_moment: int) -> tuple[Stretches, Array]:
+def _cost_of_syncs(syncs: Calls, blocked_ns: Array, waiting: Stretches, last_moment: int) -> tuple[Stretches, Array]:
     """The stretches after the syncs that are their fault, and the idle time that each sync caused.
 
     Without the sync, the host would have gone on launching for as long as it was blocked. So a sync is blamed for the
@@ -79,7 +82,7 @@ def _cost_of_syncs(syncs: Calls, waiting: Stretches, last_moment: int) -> tuple[
         return waiting, np.array(caused, np.int64)
     idle_before = waiting.time_before(np.append(syncs.start, last_moment))
     charged, lost_lead, culprit = [], 0, 0
-    for row, (blocked, idle) in enumerate(zip(syncs.duration.tolist(), np.diff(idle_before).tolist(), strict=True)):
+    for row, (blocked, idle) in enumerate(zip(blocked_ns.tolist(), np.diff(idle_before).tolist(), strict=True)):
         # Of several syncs in a row, the first does the waiting and the rest return at once.
         if blocked >= lost_lead:
             lost_lead, culprit = blocked, row
@@ -98,12 +101,16 @@ def tally_syncs(tally: Tally, host: Host, idle: Idle) -> None:
 
 
 def tally_places(tally: Tally, host: Host, idle: Idle, cause: str) -> None:
-    """Adds the idle time of one cause by range, operator and line."""
+    """Adds the idle time of one cause by call, range, operator and line."""
     pieces = idle.causes[cause]
     if not len(pieces.start):
         return
     # Launching is spread over all the operators, so for that the range and the line say more alone.
-    nestings = (host.ranges, host.lines, *([host.operators] if cause != LAUNCHES else []))
+    nestings = (host.ranges, host.lines, *([host.operators, host.long_calls] if cause != LAUNCHES else []))
     pieces = pieces.cut_at(*(moments for nesting in nestings for moments in nesting.changes()))
-    in_range, operator, line = host.place_at(idle.awaited_thread[idle.gaps.position_at(pieces.start)], pieces.start)
-    tally.add([in_range, np.full_like(operator, NO_NAME) if cause == LAUNCHES else operator, line], pieces.lengths)
+    thread = idle.awaited_thread[idle.gaps.position_at(pieces.start)]
+    in_range, operator, line = host.place_at(thread, pieces.start)
+    call = host.long_calls.name_at(thread, pieces.start)
+    if cause == LAUNCHES:
+        call[:] = operator[:] = NO_NAME
+    tally.add([call, in_range, operator, line], pieces.lengths)

@@ -5,7 +5,7 @@ from .idle import DATA, HOST, LAUNCHES
 FOR_A_LATE_HOST = {
     LAUNCHES: 'Give each launch more to do: a larger batch, torch.compile (mode="reduce-overhead" adds CUDA graphs), '
     "or fused=True in the optimizer.",
-    HOST: "Make that code faster, run it less often, or move it to another thread or process.",
+    HOST: "Make the other work faster, do it less often, or move it to another thread or process.",
     DATA: "Raise the DataLoader's num_workers, set persistent_workers=True and pin_memory=True, or prepare the data "
     "beforehand.",
 }

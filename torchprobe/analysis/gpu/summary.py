@@ -102,7 +102,7 @@ def _notes(recording: Recording, accounts: list[Account], findings: list[dict[st
     if queued_ns > span_ns * MIN_SHARE > 0:
         notes.append(
             f"For {format_share(queued_ns / span_ns)} of the time the GPU was idle although work had been launched. "
-            "Its kernels may be too short to follow one another closely, or it may be shared or wait for another GPU."
+            "Its kernels may be very short, or it may be shared, wait for another GPU or run what was not recorded."
         )
     has_operators = any(len(process.operators) for process in recording.processes)
     if has_operators and any(found.get("cause") == LAUNCHES for found in findings):

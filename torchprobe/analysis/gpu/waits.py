@@ -20,9 +20,8 @@ def sync_totals(accounts: Sequence[Account], recording: Recording) -> list[dict[
         tally_syncs(tally, account.host, account.idle)
     worst = sorted(tally.items(), key=lambda item: (-item[1][2], -item[1][1]))[:MAX_SYNCS]
     return [
-        {"call": recording.names[call], **place_keys(recording, *place)}
-        | {"count": count, "blocked_ns": blocked_ns, "idle_ns": idle_ns}
-        for (call, *place), (count, blocked_ns, idle_ns) in worst
+        place_keys(recording, *place) | {"count": count, "blocked_ns": blocked_ns, "idle_ns": idle_ns}
+        for place, (count, blocked_ns, idle_ns) in worst
     ]
 
 
