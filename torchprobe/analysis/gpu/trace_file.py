@@ -123,7 +123,7 @@ class TraceFile:
                 raise InputError(f"{self._path} was cut short before its first event.")
             raise InputError(
                 f"{self._path} is JSON, but not a trace of torch.profiler: it has no traceEvents. "
-                "For a run's table, give the run's folder."
+                "For a run's table, give the run's folder. Perfetto opens other tools' traces."
             )
         header = bytes(self._buffer[: found.end()]).removeprefix(b"\xef\xbb\xbf")
         del self._buffer[: found.end()]
