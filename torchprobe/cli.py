@@ -10,41 +10,16 @@ import click
 
 from torchprobe.common.version import __version__
 from torchprobe.errors import InputError, OptionError
+from torchprobe.launch.flags import SWITCHES, WITH_VALUE, split_leading
+from torchprobe.log import say
 
 _PATH = click.Path(path_type=Path)
-_VALUE_FLAGS = {
-    "output": ("DIR", "The run directory. [default: a new one under torchprobe-runs/]"),
-    "capture": ("SCHEDULE", "Nsight Systems windows, such as 10:13. Starts nsys."),
-    "trace": ("SCHEDULE", "torch.profiler windows."),
-    "snapshot": ("SCHEDULE", "Memory snapshots."),
-    "stats": ("SCHEDULE", "Device statistics. [default: every 50]"),
-    "inspect": ("SCHEDULE", "The steps that pay for lines and allocation stacks. [default: within 1% of the time]"),
-    "hang-after": ("SECONDS", "Record a hang after this long with no progress, or never. [default: 60 or more]"),
-    "memory": ("on|off", "Out-of-memory watching. [default: on]"),
-    "ranks": ("RANKS", "The ranks that capture, trace and snapshot, such as 0,8. [default: all]"),
-    "peak-flops": ("N", "The GPU's peak FLOP/s, for MFU."),
-}
-_SWITCH_FLAGS = {
-    "trace-stacks": "Record Python stacks in each trace.",
-    "trace-shapes": "Record the shapes of operators' inputs in each trace.",
-    "ranges": "Add ranges for DataLoader and PyTorch Geometric internals.",
-    "upload": "Send finished files to the framework's loggers, or with --upload=URL to that URL.",
-    "disable": "Run the script with torchprobe switched off.",
-}
 
 
 class _RunCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """As for `python`, our options end at the script or at -m. A switch takes a URL, or a value after `=`."""
-        ours, rest = [], list(args)
-        while rest and rest[0].startswith("--"):
-            flag = rest.pop(0)
-            if flag == "--":
-                break
-            takes_next = "=" not in flag and flag[2:] in (*_VALUE_FLAGS, "nsys-arg", "job")
-            takes_next |= flag == "--upload" and bool(rest) and "://" in rest[0]
-            value = rest.pop(0) if takes_next and rest else "on" if flag[2:] in _SWITCH_FLAGS else None
-            ours.append(flag if value is None else f"{flag}={value}")
+        """As for `python`, our options end at the script or at -m."""
+        ours, rest = split_leading(args)
         if rest and rest[0].startswith("-m"):
             ours.append("-m")
             rest[:1] = [rest[0][2:]] if rest[0][2:] else []
@@ -54,7 +29,7 @@ class _RunCommand(click.Command):
 
 
 def _probe_flags(command: Callable[..., Any]) -> Callable[..., Any]:
-    flags = _VALUE_FLAGS | {name: ("", text) for name, text in _SWITCH_FLAGS.items()}
+    flags = WITH_VALUE | {name: ("", text) for name, text in SWITCHES.items()}
     for name, (metavar, text) in reversed(flags.items()):
         command = click.option(f"--{name}", metavar=metavar, help=text)(command)
     return command
@@ -80,18 +55,57 @@ def cli(context: click.Context) -> None:
 @cli.command(cls=_RunCommand)
 @_probe_flags
 @click.option("--nsys-arg", "nsys_args", metavar="ARG", multiple=True, help="An argument for `nsys profile`.")
-@click.option("--job", hidden=True)
+@click.option("--job", "parents_job", hidden=True)
+@click.option("--code", "is_code", is_flag=True, hidden=True)
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module.")
 @click.argument("script")
 @click.argument("args", nargs=-1)
 def run(
-    script: str, args: tuple[str, ...], is_module: bool, nsys_args: tuple[str, ...], job: str | None, **flags: str
+    script: str,
+    args: tuple[str, ...],
+    is_module: bool,
+    is_code: bool,
+    nsys_args: tuple[str, ...],
+    parents_job: str | None,
+    **flags: str,
 ) -> Callable[[], None]:
-    """Run a training script, unedited, with a Probe attached."""
-    from torchprobe.launch import command
+    """Run a training script, unedited, with a Probe attached.
 
+    In place of SCRIPT you may put your usual command: python, torchrun, accelerate launch or deepspeed, with all of its
+    arguments. Each rank then gets a Probe.
+    """
+    from torchprobe.launch import command
+    from torchprobe.launch.script import CODE, MODULE, Program
+
+    switch = MODULE if is_module else CODE if is_code else None
+    program = Program(switch, script, [*click.get_current_context().obj, *args])
     given = {name: value for name, value in flags.items() if value is not None}
-    return command.prepare(given, nsys_args, job, script, is_module, [*click.get_current_context().obj, *args])
+    return command.prepare(program, given, nsys_args, parents_job)
+
+
+@cli.command(hidden=True)
+@click.option("--nsys-arg", "nsys_args", multiple=True)
+@click.argument("command", nargs=-1)
+def supervise(nsys_args: tuple[str, ...], command: tuple[str, ...]) -> None:
+    """Run COMMAND under nsys. A script that calls `relaunch_under_nsys` becomes this."""
+    from torchprobe.launch import supervisor
+
+    supervisor.supervise(command, nsys_args)
+
+
+@cli.command()
+@click.argument("run_dir", metavar="[RUN]", type=_PATH, required=False)
+@click.option("--watch", is_flag=True, help="Keep it up to date until the job ends.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def status(run_dir: Path | None, watch: bool, as_json: bool) -> int:
+    """Say what each rank of a run is doing now.
+
+    Without RUN, the newest run in torchprobe-runs/ is taken. It exits with 0 if the job is running or has finished,
+    3 if it hangs, 4 if it crashed and 5 if it was killed.
+    """
+    from torchprobe.report.status import show_status
+
+    return show_status(run_dir, watch, as_json)
 
 
 @cli.command()
@@ -151,7 +165,7 @@ def main() -> None:
         result = cli.main(prog_name="torchprobe", standalone_mode=False)
     except (click.ClickException, InputError, OptionError, OSError) as error:
         message = error.format_message() if isinstance(error, click.ClickException) else str(error)
-        click.echo("torchprobe: " + " ".join(message.splitlines()), err=True)
+        say(" ".join(message.splitlines()))
         sys.exit(2)
     except click.Abort:
         sys.exit(130)

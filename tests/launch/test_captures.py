@@ -54,7 +54,8 @@ def test_blocks_carry_their_domains_colours_categories_and_payloads():
             with tp.span("red", color="red"): pass
             with tp.step("test"), tp.span("inner"): pass
             asyncio.run(waits()), list(yields())
-            threading.Thread(target=tp.span("threaded")(print)).run()
+            thread = threading.Thread(target=tp.span("threaded")(print))
+            thread.start(), thread.join()
     """
     torchprobe("run", "--capture=code", "--output=run", script(source))
     seen = {

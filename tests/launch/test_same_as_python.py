@@ -167,7 +167,11 @@ def test_a_child_left_running_does_not_hold_up_the_launcher():
     [
         (["--capture=10:", "train.py"], "10:"),
         (["--captur=1", "train.py"], "--capture"),
-        (["python", "train.py"], "Leave out `python`"),
+        (["python"], "needs a script"),
+        (["python", "--version"], "runs no script"),
+        (["python3.0", "train.py"], "no program 'python3.0'"),
+        (["Untitled.ipynb"], "%%torchprobe"),
+        (["/bin/sh", "-c", "true"], "not a Python script"),
         (["missing.py"], "no script"),
         (["--upload", "./copies", "train.py"], "--upload=./copies"),
         (["--upload", "memory://copies", "missing.py"], "no script 'missing.py'"),

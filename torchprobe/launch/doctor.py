@@ -41,10 +41,14 @@ def _gpu() -> Iterator[Check]:
     properties = torch.cuda.get_device_properties(0)
     yield OK, "GPU", f"{torch.cuda.device_count()} x {properties.name}, {properties.total_memory / 2**30:.0f} GiB"
     backend = torch.cuda.get_allocator_backend()
-    if backend == "native":
-        yield OK, "allocator", backend
+    # torch reads only the first of these that is set.
+    set_variables = [name for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF") if name in os.environ]
+    if backend != "native":
+        yield FAILED, "allocator", f"{backend} has no snapshots. Take `backend:` out of {' and '.join(set_variables)}."
+    elif len(set_variables) > 1:
+        yield ABSENT, "allocator", "{1} is ignored, because {0} is set. Put all settings in one.".format(*set_variables)
     else:
-        yield FAILED, "allocator", f"{backend} has no snapshots. Take `backend:` out of PYTORCH_CUDA_ALLOC_CONF."
+        yield OK, "allocator", backend
 
     from torchprobe.listeners import nvml
 

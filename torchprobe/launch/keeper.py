@@ -1,29 +1,65 @@
-"""Runs nsys, and delivers the last reports after it exits. It outlives a job and a supervisor that are killed."""
+"""Runs nsys and delivers its reports. It outlives a job and a supervisor that are killed, and then cleans up."""
 
 import json
 import shutil
 import signal
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
-from torchprobe.log import say
+from torchprobe.common.threads import start_thread
+from torchprobe.errors import InputError
+from torchprobe.launch import nsys, stub
+from torchprobe.log import harmless, say
+from torchprobe.nsight.delivery import deliver_the_rest, deliver_whole_reports, why_no_report
+from torchprobe.nsight.leftovers import NamelessStreams
 from torchprobe.nsight.session import Session
+
+_POLL_SECONDS = 0.05
+
+
+def _keep(session: Session, program: str, extra: list[str]) -> None:
+    prompt_reports = session.settings["prompt_reports"]
+    nsys.check_that_it_delivers(program, session.folder / "trial", prompt_reports)
+    profile = nsys.profile_command(program, session.folder, prompt_reports, extra)
+    with session.log.open("w") as log:
+        process = subprocess.Popen(
+            [*profile, sys.executable, "-IS", stub.__file__],
+            stdout=log,
+            stderr=log,
+            env=nsys.environment_for(session.folder),
+        )
+    start_thread("hiding nsys's raw files", lambda: _hide_streams_for_ever(session.folder))
+    while process.poll() is None:
+        with harmless("delivering Nsight reports"):
+            deliver_whole_reports(session)
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_POLL_SECONDS)
+    if not session.job_file.exists():
+        raise InputError(f"nsys did not start the script: {why_no_report(session.folder, session.log)}")
+    deliver_the_rest(session)
+
+
+def _hide_streams_for_ever(folder: Path) -> None:
+    streams = NamelessStreams(folder)
+    while True:
+        streams.update()
+        time.sleep(_POLL_SECONDS)
 
 
 def main() -> None:
+    """The arguments are the session's folder, the path of nsys, and the user's arguments for it as JSON."""
     # A scheduler may signal every process of the job. nsys inherits the mask, and lives to write the report.
     signal.pthread_sigmask(
         signal.SIG_BLOCK, (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
     )
-    session, environment = Session(Path(sys.argv[1])), json.loads(sys.argv[2])
+    session = Session(Path(sys.argv[1]))
     try:
-        with session.log.open("w") as log:
-            subprocess.run(sys.argv[3:], stdout=log, stderr=log, env=environment, cwd=session.folder)
-        if (session.folder / "job.json").exists():
-            session.finish()
-        else:
-            say(f"nsys did not start the script: {session.why_no_report()}")
+        _keep(session, sys.argv[2], json.loads(sys.argv[3]))
+    except InputError as error:
+        say(str(error))
     finally:
         shutil.rmtree(session.folder, ignore_errors=True)
 

@@ -4,11 +4,16 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from torchprobe.errors import InputError
-from torchprobe.nsight.session import REPORT_STEM, TRIGGER_DOMAIN, TRIGGER_RANGE
+from torchprobe.log import say
+from torchprobe.nsight.delivery import why_no_report
+from torchprobe.nsight.scrub import write_scrubbed
+from torchprobe.nsight.session import REPORT_STEM, TRIGGER_DOMAIN, TRIGGER_RANGE, raw_report
 
 HOW_TO_INSTALL = (
     "Install Nsight Systems from developer.nvidia.com/nsight-systems, or conda-forge's nsight-compute, "
@@ -23,11 +28,21 @@ _DEFAULTS = {
     ("--wait",): "primary",
 }
 _RESERVED = ("--output", "-o", "--capture-range", "-c", "--capture-range-end", "--nvtx-capture", "-p", "--kill")
+# nsys needs these to load its libraries, and to know what `--gpu-metrics-devices=cuda-visible` means.
+_PASSED_VARIABLES = ("LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+_TESTED_YEAR = _FIRST_PROMPT_YEAR = 2026
+_TRIAL_SECONDS = 120
+_TRIAL = f"""
+import sys
+sys.path[:] = sys.argv[1:]
+from torchprobe.recording.ranges import start_range
+start_range({TRIGGER_DOMAIN!r}, {TRIGGER_RANGE!r})()
+"""
 
 
 def find_nsys() -> str:
     if nsys := shutil.which("nsys"):
-        return nsys
+        return os.path.abspath(nsys)
     raise InputError(f"--capture needs nsys, which is not on PATH. {HOW_TO_INSTALL}")
 
 
@@ -35,15 +50,41 @@ def version_of(nsys: str) -> str:
     return subprocess.run([nsys, "--version"], capture_output=True, text=True).stdout.strip()
 
 
+def _year_of(version: str) -> int:
+    return max(map(int, re.findall(r"version (\d{4})\.", version)), default=0)
+
+
 def writes_reports_promptly(nsys: str) -> bool:
     """Since 2026.1 a report can be whole as its window closes. Earlier versions write them all at exit."""
-    return any(int(year) >= 2026 for year in re.findall(r"version (\d{4})\.", version_of(nsys)))
+    return _year_of(version_of(nsys)) >= _FIRST_PROMPT_YEAR
 
 
-def minimal_environment() -> dict[str, str]:
-    """nsys writes its own environment into each report."""
-    loader = {"LD_LIBRARY_PATH": path} if (path := os.environ.get("LD_LIBRARY_PATH")) else {}
-    return {"PATH": os.defpath, **loader}
+def environment_for(folder: Path) -> dict[str, str]:
+    """As little as will do, since nsys writes its own environment into each report."""
+    passed = {name: os.environ[name] for name in _PASSED_VARIABLES if name in os.environ}
+    # Its own TMPDIR also keeps other versions of nsys from emptying this one's capture.
+    return {"PATH": os.defpath, "HOME": str(folder), "TMPDIR": str(folder), **passed}
+
+
+def check_that_it_delivers(nsys: str, folder: Path, prompt_reports: bool) -> None:
+    """Try a version other than the tested one on an empty window, so that no job runs to its end for nothing."""
+    version = version_of(nsys)
+    if _year_of(version) == _TESTED_YEAR:
+        return
+    folder.mkdir()
+    command = [*profile_command(nsys, folder, prompt_reports, ()), sys.executable, "-c", _TRIAL, *sys.path]
+    log = folder / "nsys.log"
+    with log.open("w") as output, suppress(subprocess.TimeoutExpired):
+        subprocess.run(command, stdout=output, stderr=output, env=environment_for(folder), timeout=_TRIAL_SECONDS)
+    if not (report := raw_report(folder, 0)):
+        raise InputError(
+            f"{version or nsys} cannot make a report, so the script was not started: {why_no_report(folder, log)}"
+        )
+    try:
+        write_scrubbed(report, folder / "scrubbed")
+    except ValueError:
+        say(f"the secrets in reports of {version} cannot be blanked, so they will be kept out of the run directory.")
+    shutil.rmtree(folder)
 
 
 def check_arguments(extra: Sequence[str]) -> None:

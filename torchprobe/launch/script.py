@@ -1,4 +1,4 @@
-"""Runs a script or module in this process, just as `python` would."""
+"""Runs a script, a module or a line of code in this process, just as `python` would."""
 
 import builtins
 import importlib.machinery
@@ -8,42 +8,96 @@ import runpy
 import sys
 from collections.abc import Sequence
 from types import ModuleType, TracebackType
+from typing import Any, NamedTuple
 
-_OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+from torchprobe.common import script_exit
+from torchprobe.common.frames import OWN_FOLDERS
+from torchprobe.launch.module_names import give_names_to_script
+
+MODULE, CODE = "-m", "-c"
 
 
-def run_as_main(target: str, is_module: bool, arguments: Sequence[str]) -> None:
-    main = sys.modules["__main__"] = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
-    sys.argv = ["-m" if is_module else target, *arguments]
-    sys.orig_argv = [sys.executable, *["-m"] * is_module, target, *arguments]
-    is_archive = not is_module and pkgutil.get_importer(target) is not None  # or a folder
-    if not getattr(sys.flags, "safe_path", False):
-        folder = os.path.abspath(target) if is_archive else os.path.dirname(os.path.realpath(target))
-        sys.path[0] = os.getcwd() if is_module else folder
+class Program(NamedTuple):
+    """What follows `python` and its flags on a command line."""
+
+    switch: str | None
+    """MODULE, CODE, or None for a file or folder."""
+    target: str
+    arguments: Sequence[str]
+
+    @property
+    def words(self) -> list[str]:
+        return [*filter(None, [self.switch]), self.target, *self.arguments]
+
+
+def run_as_main(program: Program) -> None:
+    target = program.target
+    is_archive = not program.switch and pkgutil.get_importer(target) is not None  # or a folder
+    main = _become_main(program, is_archive)
     try:
-        if is_module or is_archive:
+        if program.switch == CODE:
+            exec(compile(target, "<string>", "exec", dont_inherit=True), main)
+        elif program.switch or is_archive:
             # The interpreter's own entry point. run_module would take `__main__` away again before atexit.
-            runpy._run_module_as_main(target if is_module else "__main__", is_module)  # type: ignore[attr-defined]
+            runpy._run_module_as_main("__main__" if is_archive else target, not is_archive)  # type: ignore[attr-defined]
         else:
-            path = os.path.abspath(target)
+            path = _absolute(target)
             loader = importlib.machinery.SourceFileLoader("__main__", path)
-            vars(main).update(__file__=path, __loader__=loader, __cached__=None)
-            exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
-    except BaseException:
-        _hide_our_frames_when_printed()
+            main.update(__file__=path, __loader__=loader, __cached__=None)
+            exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), main)
+    except BaseException as error:
+        script_exit.record(error)
+        if not isinstance(error, SystemExit):
+            _hide_our_frames_when_printed()
         raise
+    script_exit.record(None)
+
+
+def _absolute(path: str) -> str:
+    return os.path.join(os.getcwd(), path)  # Python keeps `..` and `./` as they were typed
+
+
+def _become_main(program: Program, is_archive: bool) -> dict[str, Any]:
+    """Set up `sys` for the program, and return the namespace of its `__main__`."""
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={}, __loader__=importlib.machinery.BuiltinImporter)
+    # A spawned worker's classes belong to `__mp_main__`. multiprocessing has pointed that name at our own script.
+    sys.modules["__mp_main__"] = main
+    python_flags = [word for word in sys.orig_argv[1 : -len(sys.argv)] if word != MODULE]
+    sys.orig_argv = [sys.executable, *python_flags, *program.words]
+    sys.argv = [program.switch or program.target, *program.arguments]
+
+    has_first_entry = not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
+    del sys.path[: int(has_first_entry)]
+    if has_first_entry or is_archive:
+        folder = _absolute(program.target) if is_archive else os.path.dirname(os.path.realpath(program.target))
+        sys.path.insert(0, {MODULE: os.getcwd(), CODE: "", None: folder}[program.switch])
+        give_names_to_script(os.path.abspath(sys.path[0]))
+    return vars(main)
 
 
 def _hide_our_frames_when_printed() -> None:
     hook = sys.excepthook
 
     def print_without_ours(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
+        sys.excepthook = hook
         while frames and frames.tb_frame.f_code is not run_as_main.__code__:
             frames = frames.tb_next
-        hook(kind, error.with_traceback(_without_ours(frames)), error.__traceback__)
+        error.__traceback__ = frames
+        for link in _chain_of(error):
+            link.__traceback__ = _without_ours(link.__traceback__)
+        hook(kind, error, error.__traceback__)
 
     sys.excepthook = print_without_ours
+
+
+def _chain_of(error: BaseException) -> list[BaseException]:
+    """The error and every one that is printed with it as a cause."""
+    chain = [error]
+    for link in chain:
+        causes = link.__cause__, link.__context__
+        chain += [cause for cause in causes if cause is not None and not any(cause is known for known in chain)]
+    return chain
 
 
 def _without_ours(frames: TracebackType | None) -> TracebackType | None:
@@ -56,7 +110,7 @@ def _without_ours(frames: TracebackType | None) -> TracebackType | None:
     below_foreign_frame = False
     for entry in reversed(entries):
         code = entry.tb_frame.f_code
-        ours = code.co_filename.startswith(_OUR_FOLDER)
+        ours = code.co_filename.startswith(tuple(OWN_FOLDERS))
         below_foreign_frame |= not ours
         if not (ours and (below_foreign_frame or code is run_as_main.__code__)):
             kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)

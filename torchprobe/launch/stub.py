@@ -7,6 +7,7 @@ import fcntl
 import json
 import os
 import re
+import resource
 import signal
 import socket
 import subprocess
@@ -16,6 +17,7 @@ from contextlib import suppress
 from typing import Any
 
 MAX_FILES = 250
+STANDARD_STREAMS = (0, 1, 2)
 _SEARCH_PATHS = ("LD_PRELOAD", "LD_LIBRARY_PATH")
 _BROADCAST_SECONDS = 0.2
 
@@ -29,18 +31,32 @@ def _job_environment(job: dict[str, Any]) -> dict[str, str]:
     return environment
 
 
+def _restore_settings(job: dict[str, Any]) -> None:
+    """Undo what nsys has changed, such as the umask, which it sets to 0."""
+    os.umask(job["umask"])
+    for number, limits in job["limits"]:
+        resource.setrlimit(number, limits)
+    with suppress(OSError):  # the scheduler may have taken cores away or lowered our priority since
+        os.sched_setaffinity(0, job["cpus"])
+        os.setpriority(os.PRIO_PROCESS, 0, job["niceness"])
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(number, signal.SIG_IGN if number in job["ignored_signals"] else signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, job["blocked_signals"])
+
+
 def _become(job: dict[str, Any], files: list[int]) -> None:
     os.setpgid(0, 0)
     environment = _job_environment(job)
     before = {name: was for name, value in environment.items() if (was := job["environment"].get(name)) != value}
     with open("job.json", "w") as file:
         json.dump({"pid": os.getpid(), "before": before}, file)
-    out_of_the_way = [fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, max(job["files"]) + 1) for file in files]
+    first_free = max(*STANDARD_STREAMS, *job["files"]) + 1
+    out_of_the_way = [fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, first_free) for file in files]
     for file, number in zip(out_of_the_way, job["files"], strict=True):
         os.dup2(file, number)
-    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
-        signal.signal(number, signal.SIG_IGN if number in job["ignored_signals"] else signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    for closed in set(STANDARD_STREAMS).difference(job["files"]):
+        os.set_inheritable(closed, False)
+    _restore_settings(job)
     os.chdir(job["directory"])
     os.execve(job["command"][0], job["command"], environment)
 

@@ -1,6 +1,6 @@
 """Stands in for a job that runs under nsys: passes on its signals, waits for its reports, and exits as it did.
 
-supervisor -> keeper -> nsys -> stub -> job
+The supervisor starts the keeper, which starts nsys, which starts the stub, which starts the job.
 """
 
 import json
@@ -14,11 +14,11 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from torchprobe.errors import InputError
 from torchprobe.launch import nsys, stub
-from torchprobe.log import say
+from torchprobe.nsight.leftovers import make_private_folder
 from torchprobe.nsight.session import Session, current_session
 from torchprobe.options import SESSION_VARIABLE, Options, resolve
 from torchprobe.rundir import ranks
@@ -53,7 +53,8 @@ def relaunch_under_nsys(*nsys_args: str) -> None:
     sys.stdout.flush()
     sys.stderr.flush()
     # Replacing the process lets go of all that the script has loaded so far.
-    os.execve(sys.executable, [sys.executable, "-m", __name__, json.dumps(nsys_args), *own_command()[1:]], os.environ)
+    supervisor = [sys.executable, "-m", "torchprobe", "supervise", *(f"--nsys-arg={word}" for word in nsys_args)]
+    os.execve(sys.executable, [*supervisor, "--", *own_command()], os.environ)
 
 
 def own_command() -> list[str]:
@@ -70,13 +71,12 @@ def _inherited_files() -> list[int]:
 
 class _SignalRelay:
     def __init__(self) -> None:
-        self.ignored = [
-            number for number in _GROUP_SIGNALS + _PROCESS_SIGNALS if signal.getsignal(number) == signal.SIG_IGN
-        ]
         self._stub: socket.socket | None = None
         self._waiting: list[int] = []
         for number in _GROUP_SIGNALS + _PROCESS_SIGNALS:
             signal.signal(number, self._relay)
+        # What the job has blocked waits in the job, not here.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _GROUP_SIGNALS + _PROCESS_SIGNALS)
 
     def send_through(self, connection: socket.socket | None) -> None:
         self._stub = connection
@@ -93,48 +93,59 @@ class _SignalRelay:
             os.kill(os.getpid(), signal.SIGSTOP)
 
 
+def _inherited_state() -> dict[str, Any]:
+    """All that the job would have inherited from this process. nsys changes some of it, and the stub puts it back."""
+    umask = os.umask(0)
+    os.umask(umask)
+    limits = {number for name, number in vars(resource).items() if name.startswith("RLIMIT_")}
+    return {
+        "directory": os.getcwd(),
+        "environment": dict(os.environ),
+        "files": _inherited_files(),
+        "ignored_signals": [number for number in signal.valid_signals() if signal.getsignal(number) == signal.SIG_IGN],
+        "blocked_signals": list(signal.pthread_sigmask(signal.SIG_BLOCK, ())),
+        "umask": umask,
+        "limits": [(number, resource.getrlimit(number)) for number in limits],
+        "niceness": os.getpriority(os.PRIO_PROCESS, 0),
+        "cpus": list(os.sched_getaffinity(0)),
+    }
+
+
+def _fill_closed_streams() -> None:
+    """A socket or lock of ours must not become the keeper's stdout or stderr."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) in stub.STANDARD_STREAMS:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
 def supervise(command: Sequence[str], nsys_args: Sequence[str]) -> NoReturn:
     program = nsys.find_nsys()
     nsys.check_arguments(nsys_args)
+    job = {**_inherited_state(), "command": list(command), "group_signals": _GROUP_SIGNALS}
+    _fill_closed_streams()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no process of ours can wait for its child
     prompt_reports = nsys.writes_reports_promptly(program)
-    files, relay = _inherited_files(), _SignalRelay()
-    session = Session.create(prompt_reports)
-    # Its own TMPDIR also keeps other versions of nsys from emptying this one's capture.
-    nsys_environment = {**nsys.minimal_environment(), "HOME": str(session.folder), "TMPDIR": str(session.folder)}
+    relay = _SignalRelay()
+    folder, lock = make_private_folder()
+    Session(folder).begin(prompt_reports)
+    job.update(nsys_environment=nsys.environment_for(folder), session_variable=SESSION_VARIABLE)
     listener = socket.socket(socket.AF_UNIX)
-    listener.bind(f"/proc/self/fd/{os.open(session.folder, os.O_RDONLY)}/socket")  # the real path may be too long
+    listener.bind(f"/proc/self/fd/{os.open(folder, os.O_RDONLY)}/socket")  # the real path may be too long
     listener.listen()
-    profile = nsys.profile_command(program, session.folder, prompt_reports, nsys_args)
-    keeper_arguments = [
-        str(session.folder),
-        json.dumps(nsys_environment),
-        *profile,
-        sys.executable,
-        "-IS",
-        stub.__file__,
-    ]
     keeper = subprocess.Popen(
-        [sys.executable, "-m", "torchprobe.launch.keeper", *keeper_arguments],
+        [sys.executable, "-m", "torchprobe.launch.keeper", folder, program, json.dumps(nsys_args)],
         stdin=subprocess.DEVNULL,
-        env=os.environ,
+        cwd=folder,
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        pass_fds=[lock],
         start_new_session=True,
     )
     while not select.select([listener], [], [], 0.1)[0]:
         if keeper.poll() is not None:
             sys.exit(2)
 
-    job = {
-        "command": list(command),
-        "directory": os.getcwd(),
-        "environment": dict(os.environ),
-        "nsys_environment": nsys_environment,
-        "session_variable": SESSION_VARIABLE,
-        "files": files,
-        "ignored_signals": relay.ignored,
-        "group_signals": _GROUP_SIGNALS,
-    }
     connection = listener.accept()[0]
-    socket.send_fds(connection, [b"."], files)
+    socket.send_fds(connection, [b"."], job["files"])
     connection.sendall(json.dumps(job).encode() + b"\n")
     replies = connection.makefile()
     replies.readline()  # the job has started
@@ -150,13 +161,6 @@ def _exit_like(status: int) -> NoReturn:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the job has left its own core
         if -status != signal.SIGKILL:
             signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
         os.kill(os.getpid(), -status)
     sys.exit(status)
-
-
-if __name__ == "__main__":
-    try:
-        supervise([sys.executable, *sys.argv[2:]], json.loads(sys.argv[1]))
-    except InputError as error:
-        say(str(error))
-        sys.exit(2)

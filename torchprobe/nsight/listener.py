@@ -9,6 +9,7 @@ import torch
 from torchprobe.common.patches import Handle
 from torchprobe.events import Step
 from torchprobe.log import warn_once
+from torchprobe.nsight.booking import wait_for_reports
 from torchprobe.nsight.session import current_session
 from torchprobe.nsight.window import window as nsight_window
 from torchprobe.recording.profiler_slot import run_in_slot
@@ -64,3 +65,4 @@ class CaptureWindows(WindowListener):
     def on_close(self) -> None:
         super().on_close()
         now.mutes -= self._muting
+        wait_for_reports()

@@ -11,10 +11,12 @@ from typing import Any, overload
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from torchprobe.common.gpu_wait import wait_for_gpu
 from torchprobe.common.patches import Handle
 from torchprobe.common.torch_private import never_compiled
-from torchprobe.log import harmless
-from torchprobe.nsight.session import TRIGGER_DOMAIN, TRIGGER_RANGE, Session, current_session
+from torchprobe.log import harmless, warn_once
+from torchprobe.nsight.booking import Booking
+from torchprobe.nsight.session import TRIGGER_DOMAIN, TRIGGER_RANGE, Report, Session, Share, current_session
 from torchprobe.nsight.termination import before_dying_of_sigterm
 from torchprobe.recording.blocks import Block, Function
 from torchprobe.recording.ranges import start_range
@@ -23,68 +25,86 @@ from torchprobe.recording.state import now
 from torchprobe.rundir import ranks
 from torchprobe.rundir.files import RUNS_FOLDER
 
+GPU_WAIT_SECONDS = 10.0
+
 
 def _running() -> Run | None:
     return now.probes[-1].run if now.probes else None
 
 
-def _ledger(session: Session | None) -> AbstractContextManager[list[Any]]:
+def _ledger(session: Session | None) -> AbstractContextManager[list[Report]]:
     """Held while the trigger moves, so that no other rank's moves meanwhile."""
     return session.ledger() if session else nullcontext([])
+
+
+def _book(session: Session, reports: list[Report], label: str) -> Booking:
+    run = _running()
+    rank = run.rank if run else ranks.current_rank()[0]
+    guess = Path((run and run.options.output) or Path(RUNS_FOLDER, ranks.default_run_name()), f"rank{rank}").absolute()
+    share = Share(rank=rank, label=label, folder=str(guess), folder_is_known=False, is_open=True)
+    return Booking(session, reports, share, lambda: run.folder if run else guess)
+
+
+def _comes_to_rest(device: int) -> bool:
+    """Wait for the device's queued work, so that the window's edge lies between kernels. False if it is stuck."""
+    return torch.cuda.is_current_stream_capturing() or wait_for_gpu(device, GPU_WAIT_SECONDS)
 
 
 class _Window:
     """Windows that overlap within a process are one window, named by the first."""
 
     def __init__(self) -> None:
-        self._end_trigger: Callable[[], None] | None = None
+        self._trigger_ends: list[Callable[[], None]] = []
         self._device: int | None = None
-        self._in_ledger = False
+        self._booking: Booking | None = None
         self._sigterm_guard = Handle()
 
     def open(self, label: str) -> None:
         now.windows += 1
-        if now.windows == 1:
-            self._end_trigger, self._device, self._in_ledger = None, None, False
-            self.relabel(label)
-            now.changed()
+        if now.windows > 1:
+            return
+        self._trigger_ends, self._device, self._booking = [], None, None
+        self._start_cuda_profiler()
+        with harmless("opening an Nsight window"):
+            session = current_session()
+            with _ledger(session) as reports:
+                self._booking = session and _book(session, reports, label)
+                self._trigger_ends.append(start_range(TRIGGER_DOMAIN, TRIGGER_RANGE))
+            if session:
+                self._sigterm_guard = before_dying_of_sigterm(self._end_trigger)
+        now.changed()
 
     def relabel(self, label: str) -> None:
-        """Also starts what could not be started before."""
         if now.windows != 1:
             return
-        with harmless("cudaProfilerStart"):
-            self._start_cuda_profiler()
-        with harmless("opening an Nsight window"):
-            session, run = current_session(), _running()
-            with _ledger(session) as entries:
-                if session:
-                    rank = run.rank if run else ranks.current_rank()[0]
-                    folder = (
-                        run.folder if run else Path(RUNS_FOLDER, ranks.default_run_name(), f"rank{rank}").absolute()
-                    )
-                    session.enter(entries, rank, label, folder)
-                    self._in_ledger = True
-                if not self._end_trigger:
-                    self._end_trigger = start_range(TRIGGER_DOMAIN, TRIGGER_RANGE)
-                    if session:
-                        self._sigterm_guard = before_dying_of_sigterm(self._end_trigger)
+        self._start_cuda_profiler()
+        if self._booking:
+            with harmless("naming an Nsight window"), _ledger(current_session()) as reports:
+                self._booking.relabel(reports, label)
 
     def _start_cuda_profiler(self) -> None:
-        # Among several ranks, the current device is not this rank's own until the job has used CUDA.
-        ready = torch.cuda.is_initialized() or (ranks.current_rank()[1] == 1 and torch.cuda.is_available())
-        if ready and self._device is None:
+        """Only once the job has started CUDA itself. Starting it here would break a child that the job forks."""
+        if self._device is not None or not torch.cuda.is_initialized():
+            return
+        with harmless("cudaProfilerStart"):
             run = _running()
             device = run.device if run and run.device is not None else torch.cuda.current_device()
-            self._at_rest(device, torch.cuda.profiler.start)
+            with torch.cuda.device(device):
+                _comes_to_rest(device)
+                torch.cuda.profiler.start()
             self._device = device
 
-    @staticmethod
-    def _at_rest(device: int, switch: Callable[[], None]) -> None:
-        with torch.cuda.device(device):
-            if not torch.cuda.is_current_stream_capturing():
-                torch.cuda.synchronize()
-            switch()
+    def _stop_cuda_profiler(self, device: int) -> None:
+        with harmless("cudaProfilerStop"), torch.cuda.device(device):
+            if _comes_to_rest(device):
+                torch.cuda.profiler.stop()
+            else:  # a profiler may synchronise as it stops
+                warn_once(f"the GPU was still busy after {GPU_WAIT_SECONDS:g} s, so the window lacks its last kernels.")
+
+    def _end_trigger(self) -> None:
+        """It ends only once, though a SIGTERM may ask for that as the window closes."""
+        while self._trigger_ends:
+            self._trigger_ends.pop()()
 
     def close(self) -> None:
         if not now.windows:  # opened before a fork
@@ -93,18 +113,23 @@ class _Window:
         if now.windows:
             return
         now.changed()
-        if self._device is not None:
-            with harmless("cudaProfilerStop"):
-                self._at_rest(self._device, torch.cuda.profiler.stop)
-        with harmless("closing an Nsight window"):
-            session, run = current_session() if self._in_ledger else None, _running()
-            with _ledger(session) as entries:
-                if self._end_trigger:
-                    self._end_trigger()
-                self._sigterm_guard.remove()
-                report = session.leave(entries) if session else None
-            if report and run:
-                run.publish(report)
+        try:
+            if self._device is not None:
+                self._stop_cuda_profiler(self._device)
+        finally:  # Ctrl-C may come during that wait
+            with harmless("closing an Nsight window"):
+                self._close_report()
+
+    def _close_report(self) -> None:
+        run = _running()
+        try:
+            with _ledger(self._booking and current_session()) as reports:
+                self._end_trigger()
+                if self._booking:
+                    self._booking.end(reports, run.publish if run else None)
+        finally:
+            self._end_trigger()
+            self._sigterm_guard.remove()
 
 
 window = _Window()

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable
 from functools import cache, partial
 from numbers import Integral, Real
 from typing import Any
 
 import nvtx
+from nvtx._lib.lib import DomainHandle
 
 DEFAULT_DOMAIN = "torchprobe"
 DOMAIN_COLORS = {
@@ -30,7 +32,19 @@ Payload = int | float | None
 
 @cache
 def nvtx_domain(name: str) -> Any:
-    return nvtx.get_domain(name)
+    domain = nvtx.get_domain(name)
+    if isinstance(domain, nvtx.Domain) or not (nvtx.enabled() and _started_by_nsys()):
+        return domain
+    # Before 2025, nsys records NVTX but cannot say that it does, and so the package hands out a domain that is mute.
+    domain = object.__new__(nvtx.Domain)
+    domain.handle = DomainHandle(name)
+    nvtx.Domain.__init__(domain, name)
+    return domain
+
+
+def _started_by_nsys() -> bool:
+    # `torchprobe run` takes nsys's variables out of `os.environ`, and leaves them for C code.
+    return bool(ctypes.CDLL(None).getenv(b"NSYS_PROFILING_SESSION_ID"))
 
 
 @cache
