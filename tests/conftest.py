@@ -6,6 +6,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import ROOT, has_gpu, lacking
 
+pytest.register_assert_rewrite("differential")
+
 settings.register_profile(
     "seeded",
     max_examples=int(os.environ.get("FUZZ_EXAMPLES", 100)),

@@ -17,7 +17,6 @@ from contextlib import suppress
 from typing import Any
 
 MAX_FILES = 250
-STANDARD_STREAMS = (0, 1, 2)
 _SEARCH_PATHS = ("LD_PRELOAD", "LD_LIBRARY_PATH")
 _BROADCAST_SECONDS = 0.2
 
@@ -50,12 +49,9 @@ def _become(job: dict[str, Any], files: list[int]) -> None:
     before = {name: was for name, value in environment.items() if (was := job["environment"].get(name)) != value}
     with open("job.json", "w") as file:
         json.dump({"pid": os.getpid(), "before": before}, file)
-    first_free = max(*STANDARD_STREAMS, *job["files"]) + 1
-    out_of_the_way = [fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, first_free) for file in files]
+    out_of_the_way = [fcntl.fcntl(file, fcntl.F_DUPFD_CLOEXEC, max(job["files"]) + 1) for file in files]
     for file, number in zip(out_of_the_way, job["files"], strict=True):
         os.dup2(file, number)
-    for closed in set(STANDARD_STREAMS).difference(job["files"]):
-        os.set_inheritable(closed, False)
     _restore_settings(job)
     os.chdir(job["directory"])
     os.execve(job["command"][0], job["command"], environment)

@@ -26,6 +26,7 @@ from torchprobe.rundir import ranks
 # A terminal sends these to a whole process group.
 _GROUP_SIGNALS = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGWINCH, signal.SIGCONT, signal.SIGTSTP)
 _PROCESS_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU)
+_STANDARD_STREAMS = (0, 1, 2)
 
 
 def needs_nsys(options: Options) -> bool:
@@ -112,8 +113,8 @@ def _inherited_state() -> dict[str, Any]:
 
 
 def _fill_closed_streams() -> None:
-    """A socket or lock of ours must not become the keeper's stdout or stderr."""
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) in stub.STANDARD_STREAMS:
+    """A file that we or nsys open would take a closed stream's number, and the job would print into it."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) in _STANDARD_STREAMS:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
 
@@ -121,8 +122,8 @@ def _fill_closed_streams() -> None:
 def supervise(command: Sequence[str], nsys_args: Sequence[str]) -> NoReturn:
     program = nsys.find_nsys()
     nsys.check_arguments(nsys_args)
-    job = {**_inherited_state(), "command": list(command), "group_signals": _GROUP_SIGNALS}
     _fill_closed_streams()
+    job = {**_inherited_state(), "command": list(command), "group_signals": _GROUP_SIGNALS}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no process of ours can wait for its child
     prompt_reports = nsys.writes_reports_promptly(program)
     relay = _SignalRelay()

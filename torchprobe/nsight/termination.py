@@ -45,6 +45,13 @@ def _has_fired(action: _Action) -> bool:
     return bool(was_reset and signal.getitimer(signal.ITIMER_REAL)[0])
 
 
+def _raise_sigterm() -> None:
+    """On this thread and with the GIL held, since a handler such as faulthandler's reads the other threads' stacks."""
+    blocked = signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    _libc["raise"](signal.SIGTERM)
+    signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+
 class _Guard:
     def __init__(self, flush: Callable[[], None]) -> None:
         self._flush, self._pid = flush, os.getpid()
@@ -77,7 +84,7 @@ class _Guard:
                     flush()
             finally:
                 _exchange(self._jobs_own)
-                os.kill(os.getpid(), signal.SIGTERM)
+                _raise_sigterm()
 
 
 _guard = Handle()

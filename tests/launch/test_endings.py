@@ -1,6 +1,5 @@
-"""A script cannot tell `torchprobe run` from `python`, with or without nsys in between."""
+"""How a job under nsys ends: early, by a signal, or before it has started."""
 
-import json
 import os
 import signal
 import time
@@ -9,50 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 from loops import MODEL, UNEDITED, captured_numbers, captures, during
-from support import python, running, script, torchprobe, wait_until, warnings_in
-
-WAYS = pytest.mark.parametrize(
-    "flags", [[], pytest.param(["--capture=1"], marks=pytest.mark.nsys)], ids=["bare", "nsys"]
-)
-
-SELF_PORTRAIT = """
-import json, os, pickle, sys, __main__
-class Mine: pass
-print(json.dumps({
-    "argv": sys.argv, "path": sys.path, "name": __name__, "file": __file__, "package": __package__,
-    "spec": __spec__ and __spec__.name, "cwd": os.getcwd(), "stdin": sys.stdin.read(), "torch": "torch" in sys.modules,
-    "environment": {name: value for name, value in os.environ.items() if name != "TORCHPROBE_NSYS_SESSION"},
-    "pickles": type(pickle.loads(pickle.dumps(Mine()))) is __main__.Mine,
-}))
-"""
-
-
-@WAYS
-@pytest.mark.parametrize("target", [["my jobs/train.py"], ["-m", "jobs.train"], ["-m", "jobs"], ["jobs"]])
-def test_the_script_sees_what_python_would_show_it(flags, target):
-    for name in ("my jobs/train.py", "jobs/train.py", "jobs/__main__.py"):
-        script(SELF_PORTRAIT, name=name)
-    arguments = [*target, "--capture", "a b", "-m", "--", "%p", "--help", ""]
-    settings = {"input": "typed\n", "env": {"PYTHONPATH": "src", "ODD": "a=b\nü"}}
-    assert json.loads(torchprobe("run", *flags, *arguments, **settings).stdout) == json.loads(
-        python(*arguments, **settings).stdout
-    )
-
-
-@WAYS
-@pytest.mark.parametrize(
-    "ending",
-    ["sys.exit(7)", "sys.exit('words')", "os._exit(3)", "raise KeyboardInterrupt", "os.abort()", "1 / 0", "def"],
-)
-def test_the_script_ends_as_under_python(flags, ending):
-    path = script("import os, sys", ending)
-    ours, theirs = torchprobe("run", *flags, path, code=None), python(path, code=None)
-    assert (ours.returncode, ours.stdout, ours.stderr) == (theirs.returncode, theirs.stdout, theirs.stderr)
-
-
-def test_a_traceback_through_a_model_has_none_of_our_frames():
-    path = script(MODEL, "make_model()(torch.ones(3, 3))")
-    assert torchprobe("run", path, code=1).stderr == python(path, code=1).stderr
+from support import running, script, torchprobe, wait_until, warnings_in
 
 
 @pytest.mark.nsys
