@@ -13,7 +13,7 @@ from types import ModuleType
 
 # The packages that we import, and theirs. torch, numpy and the frameworks are absent, since we need the job's own.
 _OUR_PACKAGES = (
-    *("click", "fsspec", "jinja2", "lz4", "markdown_it", "markupsafe", "mdurl", "nvtx"),
+    *("click", "fsspec", "jinja2", "lz4", "markdown_it", "markupsafe", "mdurl", "msgspec", "nvtx"),
     *("orjson", "psutil", "pygments", "pynvml", "rich", "wrapt"),
 )
 
