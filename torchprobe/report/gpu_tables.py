@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torchprobe.analysis.gpu.host import describe_place
+from torchprobe.analysis.gpu.host import describe_line
 from torchprobe.analysis.gpu.known_names import STEP, short_kernel_name
 from torchprobe.common.units import counted, format_bytes, format_ns, format_share
 
@@ -15,6 +15,8 @@ MIN_SHARE_SHOWN = 0.001
 """Of the span. Smaller waits are left to --json."""
 
 Report = dict[str, Any]
+
+_PLACE_HEADERS = ("call", "operator", "line", "range")
 
 
 def setting(report: Report) -> str:
@@ -104,35 +106,33 @@ def _account(report: Report, title: str, entries: list[dict[str, Any]], shown: i
 
 
 def _is_shown(report: Report, nanoseconds: int) -> bool:
-    return bool(nanoseconds > 0 and nanoseconds >= report["span_ns"] * MIN_SHARE_SHOWN)
+    return bool(nanoseconds >= report["span_ns"] * MIN_SHARE_SHOWN > 0)
+
+
+def _place(entry: dict[str, Any]) -> list[str]:
+    """The cells under _PLACE_HEADERS."""
+    return [entry.get("call", ""), entry.get("operator", ""), describe_line(entry), entry.get("range", "")]
 
 
 def _idle(report: Report) -> Table:
-    def amounts(entry: dict[str, Any]) -> list[str]:
-        return [format_ns(entry["idle_ns"]), format_share(entry["idle_ns"] / (report["span_ns"] or 1))]
+    def row(cause: str, entry: dict[str, Any]) -> list[str]:
+        return [cause, format_ns(entry["idle_ns"]), format_share(entry["idle_ns"] / report["span_ns"]), *_place(entry)]
 
     rows = []
     for entry in report["idle"]:
         if _is_shown(report, entry["idle_ns"]):
-            rows.append([CAUSES[entry["cause"]], *amounts(entry)])
-            places = [
-                place for place in entry["places"] if describe_place(place) and _is_shown(report, place["idle_ns"])
-            ]
-            rows += [[f"· {describe_place(place)}", *amounts(place)] for place in places[:PLACES_OF_A_CAUSE]]
-    return Table("Why the GPU was idle", ["cause and place", ">idle", ">share"], rows)
+            places = [place for place in entry["places"] if any(_place(place)) and _is_shown(report, place["idle_ns"])]
+            rows += [row(CAUSES[entry["cause"]], entry), *(row("", place) for place in places[:PLACES_OF_A_CAUSE])]
+    return Table("Why the GPU was idle", ["cause", ">idle", ">share", *_PLACE_HEADERS], rows)
 
 
 def _syncs(report: Report, shown: int) -> Table:
     syncs = [sync for sync in report["syncs"] if _is_shown(report, sync["blocked_ns"])]
     rows = [
-        [
-            describe_place(sync),
-            f"{sync['count']:,}",
-            *map(format_ns, (sync["blocked_ns"], sync["idle_ns"])),
-        ]
+        [f"{sync['count']:,}", format_ns(sync["blocked_ns"]), format_ns(sync["idle_ns"]), *_place(sync)]
         for sync in syncs[:shown]
     ]
-    return Table("Syncs", ["call and place", ">count", ">host waited", ">GPU idle"], rows, left_out(len(syncs), shown))
+    return Table("Syncs", [">count", ">host waited", ">GPU idle", *_PLACE_HEADERS], rows, left_out(len(syncs), shown))
 
 
 def _copies(report: Report) -> Table:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from .host import Host
-from .idle import Idle, explain_idle
-from .intervals import NOTHING, Array, Stretches, groups
+from .idle import DATA, HOST, LAUNCHES, Idle, explain_idle, places_of
+from .intervals import NOTHING, Array, Stretches, Tally, groups
 from .known_names import COMMUNICATION
 from .model import DIRECTIONS, KERNEL, Gpu, LaunchedWork
 
@@ -54,6 +54,11 @@ class Account:
     def kernels_by_step(self) -> Array:
         launched_in = self.host.steps.position_of(self.work.launched[self.work.kind == KERNEL])
         return np.bincount(launched_in[launched_in != NOTHING], minlength=len(self.host.steps))
+
+    @cached_property
+    def idle_places(self) -> dict[str, Tally]:
+        """For the causes that the host's own work explains. A sync's place is that of the call."""
+        return {cause: places_of(self.host, self.idle, cause) for cause in (LAUNCHES, HOST, DATA)}
 
     def identity(self) -> dict[str, Any]:
         return self.host.process.identity() | {"device": self.device}

@@ -31,7 +31,10 @@ class Export:
             return iter(())
         if self._connection.execute("select 1 from pragma_table_xinfo(?) where hidden", (table,)).fetchone():
             raise InputError(f"{self._path} has computed columns in {table}, which no export of nsys has.")
-        if self._connection.execute(f"select count(*) from {table}").fetchone()[0] > MAX_ROWS:
+        # Counting reads the whole table, and the row ids, which cost nothing, usually show that there is no need.
+        ids = f"(select max(rowid) from {table}) - (select min(rowid) from {table})"
+        size = f"select case when {ids} < {MAX_ROWS} then 0 else (select count(*) from {table}) end"
+        if self._connection.execute(size).fetchone()[0] > MAX_ROWS:
             raise InputError(f"{self._path} has more than the limit of {MAX_ROWS:,} rows in {table}. Capture less.")
         return self._connection.execute(f"select {columns} from {table} where {condition}")
 

@@ -121,13 +121,13 @@ def place_keys(recording: Recording, call: int, in_range: int, operator: int, li
     return {key: value for key, value in keys.items() if value != ""}
 
 
+def describe_line(place: dict[str, Any]) -> str:
+    line = f"{place['file']}:{place['line']}" if "file" in place else ""
+    return f"{place['function']} ({line})" if "function" in place else line
+
+
 def describe_place(place: dict[str, Any]) -> str:
     """Such as "cudaMalloc from aten::add at train.py:40, in `forward`", or no text where nothing is known."""
-    text = " from ".join(place[key] for key in ("call", "operator") if key in place)
-    if "function" in place:
-        text += f"{' in ' * bool(text)}{place['function']} ({place['file']}:{place['line']})"
-    elif "file" in place:
-        text += f"{' at ' * bool(text)}{place['file']}:{place['line']}"
-    if "range" in place:
-        text += f"{', in ' * bool(text)}`{place['range']}`"
-    return text
+    callers = " from ".join(place[key] for key in ("call", "operator") if key in place)
+    code = (" in " if "function" in place else " at ").join(filter(None, [callers, describe_line(place)]))
+    return ", in ".join(filter(None, [code, f"`{place['range']}`" if "range" in place else ""]))

@@ -100,11 +100,11 @@ def tally_syncs(tally: Tally, host: Host, idle: Idle) -> None:
     tally.add([syncs.name, *place], syncs.duration, idle.idle_by_sync)
 
 
-def tally_places(tally: Tally, host: Host, idle: Idle, cause: str) -> None:
-    """Adds the idle time of one cause by call, range, operator and line."""
-    pieces = idle.causes[cause]
+def places_of(host: Host, idle: Idle, cause: str) -> Tally:
+    """The idle time of one cause by call, range, operator and line."""
+    tally, pieces = Tally(), idle.causes[cause]
     if not len(pieces.start):
-        return
+        return tally
     # Launching is spread over all the operators, so for that the range and the line say more alone.
     nestings = (host.ranges, host.lines, *([host.operators, host.long_calls] if cause != LAUNCHES else []))
     pieces = pieces.cut_at(*(moments for nesting in nestings for moments in nesting.changes()))
@@ -114,3 +114,4 @@ def tally_places(tally: Tally, host: Host, idle: Idle, cause: str) -> None:
     if cause == LAUNCHES:
         call[:] = operator[:] = NO_NAME
     tally.add([call, in_range, operator, line], pieces.lengths)
+    return tally

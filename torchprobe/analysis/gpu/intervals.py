@@ -23,7 +23,7 @@ def groups(keys: Array) -> Iterator[tuple[int, Array]]:
 
 def pick(values: Array, positions: Array, otherwise: int) -> Array:
     """`values` at `positions`, and `otherwise` where the position is NOTHING."""
-    return np.append(values, otherwise)[positions]
+    return np.where(positions != NOTHING, values[positions] if len(values) else otherwise, otherwise)
 
 
 def last_at_or_before(times: Array, moments: Array) -> Array:
@@ -147,4 +147,7 @@ class Tally(dict[tuple[int, ...], list[int]]):
         sums = [np.diff(first, append=len(order)), *(np.add.reduceat(value[order], first) for value in values)]
         combinations = zip(*(key[order[first]].tolist() for key in keys), strict=True)
         for key, row in zip(combinations, np.transpose(sums).tolist(), strict=True):
-            self[key] = [old + new for old, new in zip(self[key], row, strict=True)] if key in self else row
+            self.add_sums(key, row)
+
+    def add_sums(self, key: tuple[int, ...], sums: list[int]) -> None:
+        self[key] = [old + new for old, new in zip(self[key], sums, strict=True)] if key in self else sums

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from importlib import metadata
 from itertools import chain
@@ -23,6 +24,7 @@ WINDOW_DOMAIN = "torchprobe.window"
 
 _NVTX, _CALLS = "NVTX_EVENTS", "CUPTI_ACTIVITY_KIND_RUNTIME"
 _COPIES, _MEMSETS, _GRAPHS = (f"CUPTI_ACTIVITY_KIND_{kind}" for kind in ("MEMCPY", "MEMSET", "GRAPH_TRACE"))
+_TIMES = ("start", "end - start")  # a duration has fewer digits to parse than an end
 _IS_RANGE = "eventType in (59, 60, 70, 71)"  # push/pop and start/end, from NVTX and from NVTXT
 _IS_DOMAIN = "eventType = 75"
 # A global id holds the thread in its lowest 24 bits, and the pid in the next 24.
@@ -45,11 +47,13 @@ _Table = TypeVar("_Table", bound=Rows)
 
 def read_nsys(path: Path) -> Recording:
     recording = Recording("nsys", path)
-    with as_sqlite(path) as database, open_export(database, path) as export:
+    with as_sqlite(path) as database, open_export(database, path) as export, ThreadPoolExecutor(1) as pool:
+        # The calls are half of what there is to read, and SQLite lets go of the GIL while it reads them.
+        call_columns = pool.submit(_call_columns, database, path)
         recording.nsys_version = export.version()
         work_owner, work, graphs = _work(export, recording.names)
         range_owner, ranges, shapes = _ranges(export, recording.names, path, last_work=int(work.end.max(initial=0)))
-        call_owner, calls = _calls(export, recording.names, wanted=len(work) > 0)
+        call_owner, calls = _calls(export, recording.names, call_columns.result())
         gpus = _gpus(export)
     is_operator = shapes != NOTHING
     operators = Operators(ranges.start, ranges.end, ranges.name, ranges.thread, shapes).take(is_operator)
@@ -90,9 +94,13 @@ def _work(export: Export, names: Names) -> tuple[Array, Work, int]:
 
     def read(table: str, kind: int, *more: str) -> tuple[Array, Work, list[Array]]:
         place = (f"ifnull(globalPid, 0) >> {_ID_BITS}", "deviceId", export.column_or(table, "correlationId", NOTHING))
-        owner, device, correlation, start, end, *rest = export.integers(table, *place, "start", "end", *more)
+        owner, device, correlation, start, duration, *rest = export.integers(table, *place, *_TIMES, *more)
         zero = np.zeros(len(start), np.int64)
-        return owner, Work(*_in_bounds(start, end), zero, device, zero + kind, correlation, zero, zero, zero), rest
+        return (
+            owner,
+            Work(*_in_bounds(start, start + duration), zero, device, zero + kind, correlation, zero, zero, zero),
+            rest,
+        )
 
     kernel_owner, kernels, ids = read(
         KERNELS, model.KERNEL, "shortName", export.column_or(KERNELS, "demangledName", "shortName")
@@ -114,10 +122,15 @@ def _work(export: Export, names: Names) -> tuple[Array, Work, int]:
     return np.concatenate([kernel_owner, copy_owner, memset_owner, graph_owner]), work, len(graphs)
 
 
-def _calls(export: Export, names: Names, wanted: bool) -> tuple[Array, Calls]:
-    columns = ("globalTid", "correlationId", "start", "ifnull(end - start, 0)", export.column_or(_CALLS, "nameId", -1))
-    known = f"{wanted:d} and globalTid is not null and correlationId is not null"
-    thread, correlation, start, duration, name = export.integers(_CALLS, *columns, condition=known)
+def _call_columns(database: Path, path: Path) -> Array:
+    with open_export(database, path) as export:
+        columns = ("globalTid", "correlationId", "start", "ifnull(end - start, 0)")
+        known = "globalTid is not null and correlationId is not null"
+        return export.integers(_CALLS, *columns, export.column_or(_CALLS, "nameId", NOTHING), condition=known)
+
+
+def _calls(export: Export, names: Names, columns: Array) -> tuple[Array, Calls]:
+    thread, correlation, start, duration, name = columns
     name = _named(export, names, name, tidy=lambda text: _API_VERSION.sub("", text))
     return thread >> _ID_BITS, Calls(*_in_bounds(start, start + duration), name, thread & _ID_MASK, correlation)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from torchprobe.common.units import counted, format_share
+from torchprobe.errors import InputError
 from torchprobe.rundir.files import FORMAT
 
 from .account import PARTS, Account, accounts_of, device_figures, step_figures
@@ -16,7 +17,7 @@ from .findings import MIN_SHARE, findings_of
 from .host import Host
 from .idle import LAUNCHES, QUEUED
 from .intervals import NOTHING
-from .model import KERNEL, Recording
+from .model import KERNEL, MAX_GPUS, Recording
 from .reading import read_recording
 from .steps import only_the_steps
 from .timeline import Timeline, typical_step
@@ -43,6 +44,8 @@ def capture_with_timeline(path: Path, on_read: OnRead | None = None) -> Capture:
 
 
 def hosts_and_accounts(recording: Recording) -> tuple[list[Host], list[Account]]:
+    if sum(len(np.unique(process.work.device)) for process in recording.processes) > MAX_GPUS:
+        raise InputError(f"{recording.path} has more than the limit of {MAX_GPUS:,} GPUs.")
     hosts = [Host(process, recording) for process in recording.processes]
     return hosts, [account for host in hosts for account in accounts_of(host)]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from .account import Account
 from .host import place_keys
-from .idle import CAUSES, QUEUED, SYNC, tally_places, tally_syncs
+from .idle import CAUSES, SYNC, tally_syncs
 from .intervals import Tally
 from .model import Recording
 
@@ -32,8 +32,9 @@ def idle_totals(accounts: Sequence[Account], recording: Recording, syncs: list[d
         if not (idle_ns := sum(account.idle.causes[cause].total for account in accounts)):
             continue
         tally = Tally()
-        for account in accounts if cause not in (SYNC, QUEUED) else ():
-            tally_places(tally, account.host, account.idle, cause)
+        for account in accounts:
+            for place, sums in account.idle_places.get(cause, {}).items():
+                tally.add_sums(place, sums)
         worst = sorted(tally.items(), key=lambda item: -item[1][1])[:MAX_PLACES]
         places = [place_keys(recording, *place) | {"idle_ns": time} for place, (_, time) in worst]
         if cause == SYNC:
