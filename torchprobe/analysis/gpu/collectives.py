@@ -62,10 +62,10 @@ def arrivals(accounts: Sequence[Account]) -> list[dict[str, Any]]:
             compared[members] += table.shape[1]
             np.add.at(came_last, last, 1)
             np.add.at(waited_for, last, (table - table.min(axis=0)).sum(axis=0) // (len(members) - 1))
-    rows = zip(accounts, compared.tolist(), came_last.tolist(), waited_for.tolist(), strict=True)
+    by_account = zip(accounts, compared.tolist(), came_last.tolist(), waited_for.tolist(), strict=True)
     figures = [
         account.identity() | {"collectives": count, "last": last, "others_waited_ns": waited_ns}
-        for account, count, last, waited_ns in rows
+        for account, count, last, waited_ns in by_account
         if count
     ]
     return sorted(figures, key=lambda entry: -entry["others_waited_ns"])

@@ -127,7 +127,7 @@ def _host_bound(case: _Case) -> Finding:
     message = f"The GPU waits for the host for {case.amount}. It runs "
     message += counted(len(lengths), "kernel") if per_step is None else f"{counted(per_step, 'kernel')} a step"
     message += f", with a median length of {format_ns(median_ns)}." if median_ns is not None else "."
-    places = []
+    places: list[dict[str, Any]] = []
     for entry in causes:
         message += (
             f" For {format_share(entry['idle_ns'] / waited_ns)} of the wait the host {_LATE_HOST[entry['cause']]}"

@@ -77,7 +77,8 @@ class Stretches:
         if not len(self.start):
             return np.zeros(len(moments), np.int64)
         at = last_at_or_before(self.start, moments).clip(min=0)
-        return np.add(self._running_total[at], moments.clip(self.start[at], self.end[at]) - self.start[at])
+        into_stretch = moments.clip(self.start[at], self.end[at]) - self.start[at]
+        return np.asarray(self._running_total[at] + into_stretch)
 
     def time_within(self, start: Array, end: Array) -> Array:
         return np.subtract(self.time_before(end), self.time_before(start))
@@ -85,7 +86,7 @@ class Stretches:
     def moment_after(self, amounts: Array) -> Array:
         """The moments by which these amounts of the stretches have passed. There must be a stretch."""
         at = (np.searchsorted(self._running_total, amounts) - 1).clip(0, len(self.start) - 1)
-        return np.add(self.start[at], amounts - self._running_total[at])
+        return np.asarray(self.start[at] + amounts - self._running_total[at])
 
     def position_at(self, moments: Array) -> Array:
         """The stretch that holds each moment, or NOTHING."""

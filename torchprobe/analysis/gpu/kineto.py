@@ -2,7 +2,7 @@
 
 import re
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import fields
 from functools import lru_cache, partial
@@ -78,7 +78,7 @@ class _Tables:
     def __init__(self, recording: Recording) -> None:
         self._number = recording.names.number
         self._frames = UsersFrames(recording)
-        self._rows = {table: array("q") for table in (Ranges, Operators, HostRows, Calls, Work)}
+        self._rows: dict[type[Rows], array[int]] = defaultdict(lambda: array("q"))
         self._threads: dict[tuple[Any, Any], int] = {}
         self.recognised = False
         self.damaged_events = 0
@@ -148,7 +148,7 @@ class _Tables:
         self._rows[Work].extend((start, end, name, device, kind, correlation, name, size, memory))
 
     def finished(self, table: type[_Table]) -> _Table:
-        rows = table(*np.frombuffer(self._rows.pop(table), np.int64).reshape(-1, len(fields(table))).T.copy())
+        rows = table(*np.frombuffer(self._rows.pop(table, b""), np.int64).reshape(-1, len(fields(table))).T.copy())
         # Kineto writes 0 for a time that CUPTI did not give it.
         timed = rows.start != 0
         if timed.any() and not timed.all() and rows.start[timed].min() > _HOUR_NS:
