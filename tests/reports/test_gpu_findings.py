@@ -58,6 +58,14 @@ def test_a_busy_gpu_has_no_findings_even_with_a_sync_in_each_step():
     assert report_json("trace.json")["syncs"][0]["count"] == 4
 
 
+@pytest.mark.parametrize(("copy_ms", "verdict"), [(12, []), (20, ["copy_bound"])])
+def test_a_gpu_that_mostly_computes_is_left_alone(copy_ms, verdict):
+    job = Job()
+    job.copy(copy_ms * MS)
+    job.launch((100 - copy_ms) * MS)
+    assert kinds(report_json(job.write())) == verdict
+
+
 def test_many_small_kernels():
     job = Job()
     for _ in job.steps():

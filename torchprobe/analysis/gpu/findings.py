@@ -9,7 +9,7 @@ import numpy as np
 from torchprobe.common.units import counted, format_bytes, format_ns, format_share, printable
 
 from . import remedies
-from .account import EXPOSED_NCCL, Account
+from .account import COMPUTE, EXPOSED_NCCL, Account
 from .collectives import arrivals, collective_totals
 from .host import describe_place, place_keys
 from .idle import DATA, HOST, LAUNCHES, SYNC
@@ -24,6 +24,8 @@ MIN_SHARE = 0.10
 """Of the time of all GPUs together."""
 MIN_SHARE_OF_ONE_GPU = 0.25
 """One slow rank holds up all the others, however little it adds to their sum."""
+BUSY_SHARE = 0.85
+"""GPUs that compute for this much of their time are kept busy, whatever the rest went on."""
 MIN_SPAN_NS = 50_000
 """A shorter span is a few launches, which show nothing."""
 MIN_USE_OF_A_GPU = 0.01
@@ -72,10 +74,11 @@ def findings_of(accounts: Sequence[Account], recording: Recording) -> list[Findi
         "exposed_communication": (lambda account: account.parts[EXPOSED_NCCL].total, _exposed_communication),
         "no_tensor_cores": (float32_ns, _no_tensor_cores),
     }
+    is_kept_busy = _share([(account, account.parts[COMPUTE].total) for account in accounts]) >= BUSY_SHARE
     findings = []
     for kind, (lost_ns, explain) in kinds.items():
         losses = [(account, lost_ns(account)) for account in accounts]
-        if _share(losses) < MIN_SHARE:
+        if _share(losses) < MIN_SHARE or (is_kept_busy and kind != "no_tensor_cores"):
             losses = [loss for loss in losses if _share([loss]) >= MIN_SHARE_OF_ONE_GPU]
         if not losses:
             continue

@@ -93,23 +93,26 @@ class Host:
         return Nesting(self.process.lines)
 
     def place_at(self, threads: Array, moments: Array) -> list[Array]:
-        """The names of the range, the operator and the line.
+        """The names of the range, the operator and the line."""
+        in_range, line = self.range_and_line_at(threads, moments)
+        return [in_range, self.operator_at(threads, moments), line]
 
-        The autograd thread has no range or line of the user's, so it borrows those in which the main thread waits.
-        """
+    def range_and_line_at(self, threads: Array, moments: Array) -> list[Array]:
+        """The autograd thread has no range or line of the user's, so it borrows those of the main thread."""
         main = np.full(len(moments), self.main_thread)
-        choices = (
-            ((self.ranges, threads), (self.ranges, main)),
-            ((self.called_operators, threads), (self.operators, threads)),
-            ((self.lines, threads), (self.lines, main)),
-        )
-        place = []
-        for (first, first_threads), (second, second_threads) in choices:
-            name = first.name_at(first_threads, moments)
-            unnamed = name == NO_NAME
-            name[unnamed] = second.name_at(second_threads[unnamed], moments[unnamed])
-            place.append(name)
-        return place
+        return [_first_name(moments, (rows, threads), (rows, main)) for rows in (self.ranges, self.lines)]
+
+    def operator_at(self, threads: Array, moments: Array) -> Array:
+        return _first_name(moments, (self.called_operators, threads), (self.operators, threads))
+
+
+def _first_name(moments: Array, *choices: tuple[Nesting, Array]) -> Array:
+    """For each moment, the name from the first of these tables that has one on its thread."""
+    name = np.full(len(moments), NO_NAME)
+    for nesting, threads in choices:
+        unnamed = name == NO_NAME
+        name[unnamed] = nesting.name_at(threads[unnamed], moments[unnamed])
+    return name
 
 
 def place_keys(recording: Recording, call: int, in_range: int, operator: int, line: int) -> dict[str, Any]:

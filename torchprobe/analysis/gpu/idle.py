@@ -96,6 +96,8 @@ def _cost_of_syncs(syncs: Calls, blocked_ns: Array, waiting: Stretches, last_mom
 def tally_syncs(tally: Tally, host: Host, idle: Idle) -> None:
     """Adds the time blocked and the idle time caused, by call, range, operator and line."""
     syncs = idle.syncs
+    if not len(syncs):
+        return
     place = host.place_at(syncs.thread, syncs.start + syncs.duration // 2)
     tally.add([syncs.name, *place], syncs.duration, idle.idle_by_sync)
 
@@ -109,9 +111,9 @@ def places_of(host: Host, idle: Idle, cause: str) -> Tally:
     nestings = (host.ranges, host.lines, *([host.operators, host.long_calls] if cause != LAUNCHES else []))
     pieces = pieces.cut_at(*(moments for nesting in nestings for moments in nesting.changes()))
     thread = idle.awaited_thread[idle.gaps.position_at(pieces.start)]
-    in_range, operator, line = host.place_at(thread, pieces.start)
-    call = host.long_calls.name_at(thread, pieces.start)
-    if cause == LAUNCHES:
-        call[:] = operator[:] = NO_NAME
+    in_range, line = host.range_and_line_at(thread, pieces.start)
+    call = operator = np.full(len(thread), NO_NAME)
+    if cause != LAUNCHES:
+        call, operator = host.long_calls.name_at(thread, pieces.start), host.operator_at(thread, pieces.start)
     tally.add([call, in_range, operator, line], pieces.lengths)
     return tally

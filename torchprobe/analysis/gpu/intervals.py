@@ -1,5 +1,6 @@
 """Arithmetic on many intervals at once. Times are whole nanoseconds, and an interval does not include its end."""
 
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -111,8 +112,8 @@ class Stretches:
 def innermost(start: Array, end: Array) -> tuple[Array, Array]:
     """The moments at which the innermost of one thread's nested intervals changes, and which it is from then on."""
     order = np.lexsort((-end, start))
-    moments: list[int] = []
-    owners: list[int] = []
+    # Lists of Python's integers would take five times the memory.
+    moments, owners = array("q"), array("q")
     open_rows: list[tuple[int, int]] = []
 
     def close_until(moment: int) -> None:
@@ -124,13 +125,13 @@ def innermost(start: Array, end: Array) -> tuple[Array, Array]:
             moments.append(closed)
             owners.append(open_rows[-1][1] if open_rows else NOTHING)
 
-    for row, opens, closes in zip(order.tolist(), start[order].tolist(), end[order].tolist(), strict=True):
+    for row, opens, closes in zip(order.data, start[order].data, end[order].data, strict=True):
         close_until(opens)
         open_rows.append((closes, row))
         moments.append(opens)
         owners.append(row)
     close_until(int(end.max(initial=0)))
-    return np.array(moments, np.int64), np.array(owners, np.int64)
+    return np.frombuffer(moments, np.int64), np.frombuffer(owners, np.int64)
 
 
 class Tally(dict[tuple[int, ...], list[int]]):

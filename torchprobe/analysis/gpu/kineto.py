@@ -148,7 +148,8 @@ class _Tables:
         self._rows[Work].extend((start, end, name, device, kind, correlation, name, size, memory))
 
     def finished(self, table: type[_Table]) -> _Table:
-        rows = table(*np.frombuffer(self._rows.pop(table, b""), np.int64).reshape(-1, len(fields(table))).T.copy())
+        numbers = np.frombuffer(self._rows.pop(table, b""), np.int64).reshape(-1, len(fields(table)))
+        rows = table(*(column.copy() for column in numbers.T))
         # Kineto writes 0 for a time that CUPTI did not give it.
         timed = rows.start != 0
         if timed.any() and not timed.all() and rows.start[timed].min() > _HOUR_NS:

@@ -95,6 +95,7 @@ def _host_lanes(host: Host, account: Account | None, moments: Array) -> list[tup
 
 def _gpu_lanes(account: Account, moments: Array) -> list[tuple[str, list[Bar]]]:
     def work_bars(which: Array) -> list[Bar]:
+        which = which & (account.work.end > moments[0]) & (account.work.start <= moments[-1])
         work = account.work.take(which)
         reach = np.maximum.accumulate(work.end)
         # Of the work that has begun, the one that ends last is the one to show.

@@ -22,9 +22,10 @@ def _launched_kernels(process: Process) -> Array:
 def _first_counted(label: Array, first: Array, after: Array) -> tuple[Array, Array]:
     """Cuts slices of one array so that those of one label do not overlap. Different labels leave each other alone."""
     shift = label * (int(after.max(initial=0)) + 1)
-    order, cut_first, cut_after = without_overlap(first + shift, after + shift)
-    back = np.argsort(order)
-    return cut_first[back] - shift, cut_after[back] - shift
+    first, after = first + shift, after + shift
+    order, cut_first, cut_after = without_overlap(first, after)
+    first[order], after[order] = cut_first, cut_after
+    return first - shift, after - shift
 
 
 def _kernels_within(label: Array, start: Array, end: Array, launched: Array, duration: Array) -> tuple[Array, Array]:
@@ -34,6 +35,13 @@ def _kernels_within(label: Array, start: Array, end: Array, launched: Array, dur
     launched, time_before = launched[order], np.concatenate([[0], duration[order].cumsum()])
     first, after = _first_counted(label, np.searchsorted(launched, start), np.searchsorted(launched, end, side="right"))
     return after - first, time_before[after] - time_before[first]
+
+
+def _time_counted_once(label: Array, start: Array, end: Array) -> Array:
+    """The length of each interval, less what another of its label covers, as when an operator calls itself."""
+    moments = np.sort(np.concatenate([start, end]))
+    first, after = _first_counted(label, np.searchsorted(moments, start), np.searchsorted(moments, end))
+    return np.asarray(moments[after] - moments[first])
 
 
 def range_totals(processes: Sequence[Process], names: Names) -> list[Figures]:
@@ -85,10 +93,7 @@ def _operator_columns(host: Host) -> list[Array]:
     kernels_of = dict(groups(thread))
     for key, own in groups(operators.thread):
         name, start, end = operators.name[own], operators.start[own], operators.end[own]
-        # An operator that calls itself counts that time once.
-        moments = np.sort(np.concatenate([start, end]))
-        first, after = _first_counted(name, np.searchsorted(moments, start), np.searchsorted(moments, end))
-        total_ns[own] = moments[after] - moments[first]
+        total_ns[own] = _time_counted_once(name, start, end)
         if (kernels := kernels_of.get(key)) is not None:
             total_kernel_ns[own] = _kernels_within(name, start, end - 1, launched[kernels], duration[kernels])[1]
     own_kernels, own_kernel_ns = np.zeros((2, len(operators) + 1), np.int64)  # NOTHING is the last position

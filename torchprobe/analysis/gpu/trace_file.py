@@ -33,7 +33,7 @@ _CONTROL_TO_SPACE = bytes.maketrans(bytes(range(32)), b" " * 32)
 _BACKSLASH = re.compile(rb'(\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})|\\')
 _NOT_A_VALUE = re.compile(rb'":\s*(?:-?(?i:nan|inf|infinity)\s*|N/A\s*)?(?=[,}])')
 _COMMA_BEFORE_CLOSE = re.compile(rb",\s*(?=[]}])")
-_NAME_WITH_QUOTES = re.compile(rb'("name": ")(.{1,10000}?)(",\s+"pid")')
+_END_OF_A_NAME = re.compile(rb'",\s+"pid"')
 
 
 class Arguments(msgspec.Struct, gc=False):
@@ -154,7 +154,7 @@ class TraceFile:
         events: list[Event] = []
         for text in unclosed_events:
             document = _OPENING + text + b"}]}"
-            decoded = self._try(document) or self._try(_NAME_WITH_QUOTES.sub(_without_quotes, document, count=1))
+            decoded = self._try(document) or self._try(_without_quotes_in_name(document))
             events += decoded or []
             self.damaged_events += not decoded
             if self.damaged_events > max(MAX_DAMAGED_EVENTS, self._decoded_events):
@@ -176,5 +176,7 @@ def _mended(document: bytes) -> bytes:
     return _COMMA_BEFORE_CLOSE.sub(b"", _NOT_A_VALUE.sub(b'":null', document))
 
 
-def _without_quotes(name: re.Match[bytes]) -> bytes:
-    return name[1] + name[2].replace(b'"', b"'") + name[3]
+def _without_quotes_in_name(event: bytes) -> bytes:
+    before, key, rest = event.partition(b'"name": "')
+    length = end.start() if (end := _END_OF_A_NAME.search(rest)) else 0
+    return before + key + rest[:length].replace(b'"', b"'") + rest[length:]
