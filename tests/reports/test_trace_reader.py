@@ -172,6 +172,12 @@ def test_a_folder_has_a_gpu_for_each_rank_and_notes_what_it_cannot_read(name):
     assert report["kernels"] == 16 and name.format(1) in report["notes"][0]
 
 
+def test_windows_of_one_worker_are_one_rank():
+    for name in ("host_77.1700000001", "host_77.1700000009", "host_78.1700000002"):
+        busy_job().write(f"log/{name}.pt.trace.json")
+    assert [device["rank"] for device in report_json("log")["devices"]] == [0, 0, 1]
+
+
 def test_a_trace_of_our_own_names_the_slowest_operators():
     job = script(
         """

@@ -36,7 +36,9 @@ class _Side:
     kind: str
     gpus: set[str]
     notes: list[str]
+    steps: int
     step_ns: list[int]
+    """Of every step on every GPU."""
     whole_ns: float
     parts_ns: dict[str, float]
     counts_and_ns: dict[_Key, tuple[float, float]]
@@ -79,7 +81,7 @@ def compare_captures(before: Path, after: Path, threshold_percent: float, on_rea
         "before": str(before),
         "after": str(after),
         "by": "step" if by_step else "total",
-        "steps": [len(old.step_ns), len(new.step_ns)] if by_step else None,
+        "steps": [old.steps, new.steps] if by_step else None,
         "threshold_percent": threshold_percent,
         "regression": whole["regression"],
         "findings": [_finding(whole, parts, named)] if whole["regression"] else [],
@@ -126,9 +128,10 @@ def _side(recording: Recording, by_step: bool) -> _Side:
     for entry in kernel_totals(processes, names):
         add(("kernel", entry["name"], "gpu"), entry["count"], entry["kernel_ns"])
     gpus = {account.gpu.name for account in accounts}
+    step_count = len({step["step"] for step in steps})
     notes = [] if recording.is_whole else recording.notes
     step_ns = [step["duration_ns"] for step in steps] if by_step else []
-    return _Side(recording.path, recording.kind, gpus, notes, step_ns, whole_ns, parts_ns, figures)
+    return _Side(recording.path, recording.kind, gpus, notes, step_count, step_ns, whole_ns, parts_ns, figures)
 
 
 def _differences(old: _Side, new: _Side) -> list[str]:

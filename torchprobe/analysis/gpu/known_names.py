@@ -9,7 +9,8 @@ STEP = re.compile(
 """A range that marks a step. The groups are the name without its number, and the number."""
 
 DATA_WAIT = re.compile(
-    r"^data$|data[ _-]?(load|fetch|wait)|(load|fetch|get|next|wait[ _-]?for)[ _-]?(batch|data)(?![a-z])", re.IGNORECASE
+    r"^(data|loader)$|(?<![a-z])(data[ _-]?(load|fetch|wait)|(load|fetch|get|next|wait[ _-]?for)[ _-]?(batch|data))",
+    re.IGNORECASE,
 )
 """A range in which the host gets a batch, such as torch's `enumerate(DataLoader)#...` and our `data`."""
 

@@ -16,6 +16,8 @@ from .trace_folders import json_files
 MAX_NOTES_ON_FILES = 10
 
 _RANK_IN_NAME = re.compile(r"(?:rank|worker)[-_ ]?([0-9]{1,9})", re.IGNORECASE)
+# `tensorboard_trace_handler` writes each window of one worker under the worker's name and the time.
+_WINDOW_IN_NAME = re.compile(r"\.[0-9]+\.pt\.trace\.json(\.gz)?$")
 
 
 def bytes_to_read(path: Path) -> int:
@@ -42,6 +44,7 @@ def read_recording(path: Path, on_read: OnRead | None = None) -> Recording:
 
 def _read_folder(recording: Recording, on_read: OnRead | None) -> None:
     files, refusals = json_files(recording.path), []
+    unranked: dict[str, int] = {}
     if len(files) > MAX_GPUS:
         raise InputError(f"{recording.path} has more than the limit of {MAX_GPUS:,} traces.")
     for file in files:
@@ -52,7 +55,8 @@ def _read_folder(recording: Recording, on_read: OnRead | None) -> None:
             continue
         if process.rank is None:
             named = _RANK_IN_NAME.search(str(file.relative_to(recording.path)))
-            process.rank = int(named[1]) if named else len(recording.processes)
+            worker = _WINDOW_IN_NAME.sub("", str(file))
+            process.rank = int(named[1]) if named else unranked.setdefault(worker, len(unranked))
         recording.processes.append(process)
     if not recording.processes:
         raise InputError(refusals[0] if refusals else f"{recording.path} holds no trace.")
