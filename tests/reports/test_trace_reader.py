@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import script, torchprobe
+from support import python, script, torchprobe
 from synthetic_runs import compared, report_json, report_text
 from synthetic_traces import FIRST_NS, MS, US, Job, busy_job, by_name
 
@@ -198,6 +198,25 @@ def test_a_trace_of_our_own_names_the_slowest_operators():
         "aten::mm": 3,
     }
     assert "The slowest operators" in report_text(trace) and "aten::addmm" in report_text(trace)
+
+
+def test_a_trace_with_stacks_gives_the_users_lines_and_none_of_ours():
+    job = script(
+        """
+        import time, torch, torchprobe
+        def wait():
+            time.sleep(0.01)
+        with torch.profiler.profile(with_stack=True) as profiler, torchprobe.span("ours"):
+            torch.ones(3).sum()
+            wait()
+        profiler.export_chrome_trace("stacks.json")
+        """
+    )
+    python(job)
+    lines = report_json("stacks.json")["lines"]
+    assert {Path(line["file"]).name for line in lines} == {"train.py"}
+    # Older versions of torch give the line of the `def`.
+    assert sum(line["host_ns"] for line in lines if line["line"] in (3, 4)) >= 9 * MS
 
 
 def varied_job():

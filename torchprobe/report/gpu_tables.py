@@ -60,13 +60,15 @@ def account_tables(report: Report, shown: int) -> list[Table]:
 
 
 def name_tables(report: Report, shown: int) -> list[Table]:
-    """The ranges, operators and kernels that took it."""
+    """The ranges, lines, operators and kernels that took it."""
     kernels = [
         [short_kernel_name(entry["name"]), *_on_gpu(report, entry["count"], entry["kernel_ns"])]
         for entry in report["top_kernels"][:shown]
     ]
+    lines = [[describe_line(entry), format_ns(entry["host_ns"])] for entry in report["lines"][:shown]]
     return [
         _ranges(report, shown),
+        Table("Your lines", ["line", ">host time"], lines),
         *_operators(report, shown),
         Table("Top kernels", ["kernel", ">count", ">kernel time", ">share"], kernels),
     ]

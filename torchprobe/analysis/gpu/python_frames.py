@@ -1,17 +1,21 @@
 """Finds the user's own code among the Python frames of a trace."""
 
+import os
 import re
 import sys
+import sysconfig
+from functools import lru_cache
 
-from torchprobe.common.frames import Frame
+from torchprobe.common.frames import OWN_FOLDERS, Frame
 
 from .model import MAX_NAME_CHARACTERS, NO_NAME, Recording
 
 _FUNCTION = re.compile(r"(.+)\(([0-9]{1,9})\): (.*)")
 _CALL_SITE = re.compile(r"(.+):([0-9]{1,9})()")
 _REMEMBERED_TEXTS = 100_000
-# Kineto cuts site-packages and Python's own folder off each path, so only the first name says whose a file is.
-_NOT_THE_USERS = sys.stdlib_module_names | {
+# Kineto cuts site-packages and Python's own folder off each path. So a file counts as a library's if this Python has
+# it, or if it belongs to one of these, which the machine that made the trace may have had alone.
+_USUAL_LIBRARIES = {
     *("torch", "functorch", "torchprobe", "torchvision", "torchaudio", "torchdata", "torchmetrics", "torchrec"),
     *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities", "torch_geometric", "triton"),
     *("transformers", "accelerate", "datasets", "diffusers", "peft", "trl", "timm", "deepspeed", "apex", "einops"),
@@ -53,5 +57,13 @@ class UsersFrames:
 
 
 def _is_users(frame: Frame) -> bool:
-    first_name = frame.posix_path.partition("/")[0].removesuffix(".py")
-    return frame.is_users and first_name not in _NOT_THE_USERS and frame.file != "<string>"
+    if not frame.is_users or frame.file == "<string>" or frame.file.startswith(tuple(OWN_FOLDERS)):
+        return False
+    return frame.posix_path.startswith("/") or not _is_installed(frame.posix_path)
+
+
+@lru_cache(maxsize=4096)
+def _is_installed(relative_path: str) -> bool:
+    folders = [sysconfig.get_path("stdlib"), *(folder for folder in sys.path if folder.endswith("-packages"))]
+    is_here = any(os.path.isfile(os.path.join(folder, relative_path)) for folder in folders)
+    return is_here or relative_path.partition("/")[0] in _USUAL_LIBRARIES

@@ -21,7 +21,7 @@ from .model import KERNEL, MAX_GPUS, Recording
 from .reading import read_recording
 from .steps import only_the_steps
 from .timeline import Timeline, typical_step
-from .totals import copy_totals, kernel_totals, operator_totals, range_totals
+from .totals import copy_totals, kernel_totals, line_totals, operator_totals, range_totals
 from .waits import idle_totals, sync_totals
 
 TOP_KERNELS = 20
@@ -93,6 +93,7 @@ def _report(recording: Recording, hosts: list[Host], accounts: list[Account]) ->
         "arrivals": arrivals(accounts),
         "ranges": range_totals(recording.processes, recording.names),
         "operators": operator_totals(hosts, recording.names),
+        "lines": line_totals(hosts, recording),
         "top_kernels": kernel_totals(recording.processes, recording.names)[:TOP_KERNELS],
     }
 

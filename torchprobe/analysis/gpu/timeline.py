@@ -84,6 +84,7 @@ def _host_lanes(host: Host, account: Account | None, moments: Array) -> list[tup
     for depth in range(MAX_RANGE_DEPTH):
         lanes.append(("" if depth else "ranges", bars(Nesting(ranges.outermost()), host.main_thread, RANGE)))
         ranges = ranges.take(~ranges.is_outermost())
+    lanes.append(("your code", bars(host.lines, host.main_thread, RANGE)))
     others = [thread for thread in host.training_threads.tolist() if thread != host.main_thread]
     for thread in [host.main_thread, *others][:MAX_THREADS]:
         lanes.append(("operators" if thread == host.main_thread else "other thread", bars(operators, thread, OPERATOR)))

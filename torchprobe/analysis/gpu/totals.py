@@ -1,4 +1,4 @@
-"""Sums by name, over all processes: ranges, operators, kernels and copies."""
+"""Sums by name, over all processes: ranges, operators, lines, kernels and copies."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from .host import Host
+from .host import Host, place_keys
 from .intervals import NOTHING, Array, Tally, groups, without_overlap
-from .model import DIRECTIONS, KERNEL, NO_NAME, PAGEABLE, PINNED, Names, Process, Work
+from .model import DIRECTIONS, KERNEL, NO_NAME, PAGEABLE, PINNED, Names, Process, Recording, Work
 
 SHAPES_OF_AN_OPERATOR = 5
+TOP_LINES = 50
 
 Figures = dict[str, Any]
 
@@ -101,6 +102,19 @@ def _operator_columns(host: Host) -> list[Array]:
     np.add.at(own_kernels, launcher, 1)
     np.add.at(own_kernel_ns, launcher, duration)
     return [host.operators.own_time(), total_ns, own_kernels[:-1], own_kernel_ns[:-1], total_kernel_ns]
+
+
+def line_totals(hosts: Sequence[Host], recording: Recording) -> list[Figures]:
+    """The user's lines by the main thread's time in them, without the time in other lines that they call."""
+    tally = Tally()
+    for host in hosts:
+        lines = host.process.lines
+        on_main = lines.thread == host.main_thread
+        tally.add([lines.name[on_main]], host.lines.own_time()[on_main])
+    longest = sorted(tally.items(), key=lambda item: -item[1][1])[:TOP_LINES]
+    return [
+        place_keys(recording, NO_NAME, NO_NAME, NO_NAME, line) | {"host_ns": time} for (line,), (_, time) in longest
+    ]
 
 
 def kernel_totals(processes: Sequence[Process], names: Names) -> list[Figures]:
