@@ -52,7 +52,7 @@ def read_trace(path: Path, recording: Recording, on_read: OnRead | None = None) 
             break
     if not tables.recognised:
         if file.is_cut_short:
-            raise InputError(f"{path} was cut short before its first operator, or is not a trace of torch.profiler.")
+            raise InputError(f"{path} was cut short or damaged before its first operator or kernel.")
         raise InputError(f"{path} is JSON, but not a trace of torch.profiler: it has no operator, range or kernel.")
 
     ranges, calls, work = tables.finished(Ranges), tables.finished(Calls), tables.finished(Work)

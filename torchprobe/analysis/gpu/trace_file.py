@@ -23,9 +23,11 @@ MAX_EVENT_BYTES = 16 * 2**20
 MAX_DAMAGED_EVENTS = 1000
 """Past this many, a file in which most events are damaged is refused."""
 
-_START_OF_EVENTS = re.compile(rb'\A(?:\xef\xbb\xbf)?\s*\[|"traceEvents"\s*:\s*\[')
 # Every event has the key "ph". It follows "args", which holds braces, in files whose keys were sorted.
-_BETWEEN_EVENTS = re.compile(rb'\}\s*,\s*(?=\{(?:[^{}]*"ph"\s*:|\s*"args"\s*:))')
+_BEFORE_AN_EVENT = rb'\s*(?=\{(?:[^{}]*"ph"\s*:|\s*"args"\s*:))'
+_BETWEEN_EVENTS = re.compile(rb"\}\s*," + _BEFORE_AN_EVENT)
+_START_OF_A_BARE_LIST = re.compile(rb"(?:\xef\xbb\xbf)?\s*\[" + _BEFORE_AN_EVENT)
+_START_OF_EVENTS = re.compile(rb'"traceEvents"\s*:\s*\[')
 _OPENING = b'{"traceEvents":['
 
 # Kineto builds its JSON by pasting strings together, and these are the mistakes that its versions make.
@@ -111,12 +113,12 @@ class TraceFile:
                 f"{self._path} is JSON, but not a trace of torch.profiler: it goes on for more than the limit of "
                 f"{MAX_EVENT_BYTES // 2**20} MiB without a new event."
             )
-        self._fill(size + PIECE_BYTES)
+        self._fill(min(2 * size, MAX_EVENT_BYTES) + PIECE_BYTES)
         return len(self._buffer) > size
 
     def _read_header(self) -> bytes:
         """Reads up to the first event. Returns what the file's end lacks to close a document."""
-        while not (found := _START_OF_EVENTS.search(self._buffer)):
+        while not (found := _START_OF_A_BARE_LIST.match(self._buffer) or _START_OF_EVENTS.search(self._buffer)):
             if self._read_further():
                 continue
             if self.is_cut_short or (b'"schemaVersion"' in self._buffer and not self._buffer.rstrip().endswith(b"}")):
@@ -127,7 +129,7 @@ class TraceFile:
             )
         header = bytes(self._buffer[: found.end()]).removeprefix(b"\xef\xbb\xbf")
         del self._buffer[: found.end()]
-        if header.strip() == b"[":
+        if found.re is _START_OF_A_BARE_LIST:
             return b"}"
         self._try(header + b"]}")
         return b""
