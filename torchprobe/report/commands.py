@@ -44,6 +44,8 @@ def report(path: Path | None, as_json: bool, html: Path | None) -> None:
 
 def compare(before: Path, after: Path, threshold_percent: float, as_json: bool) -> bool:
     """Returns whether there is a regression."""
+    if not 0 <= threshold_percent < 1e9:
+        raise InputError(f"the threshold must be a percentage such as 10, not {threshold_percent}.")
     with _one_line_errors():
         kind, other_kind = _kind_of_input(before), _kind_of_input(after)
         if kind != other_kind:

@@ -6,11 +6,11 @@ from statistics import median
 from typing import Any
 
 from torchprobe.common.units import format_ns, printable
-from torchprobe.errors import InputError
 from torchprobe.rundir.files import FORMAT
 
 from .account import IDLE, PARTS
 from .blocks import OnRead
+from .host import Host
 from .known_names import STEP, short_kernel_name
 from .model import Recording
 from .reading import read_recording
@@ -45,12 +45,10 @@ class _Side:
 
 
 def compare_captures(before: Path, after: Path, threshold_percent: float, on_read: OnRead | None = None) -> Change:
-    if not 0 <= threshold_percent < 1e9:
-        raise InputError(f"the threshold must be a percentage such as 10, not {threshold_percent}.")
     recordings = [read_recording(path, on_read) for path in (before, after)]
     without_steps = [str(one.path) for one in recordings if not _has_steps(one)]
     by_step, factor = not without_steps, 1 + threshold_percent / 100
-    old, new = (_side(within_steps(one) if by_step else one, by_step) for one in recordings)
+    old, new = (_side(one, by_step) for one in recordings)
     notes = [f"{side.path}: {note}" for side in (old, new) for note in side.notes]
     notes += _differences(old, new)
 
@@ -71,10 +69,8 @@ def compare_captures(before: Path, after: Path, threshold_percent: float, on_rea
     parts = [_change("part", part, "gpu", old.parts_ns[part], new.parts_ns[part]) for part in PARTS]
     for part in parts:
         part["verdict"] = _verdict(part["before"], part["after"], factor, floor_ns) if comparable else None
-    parts, named = (
-        [part for part in parts if part["before"] or part["after"]],
-        _named(old, new, factor, floor_ns, comparable),
-    )
+    parts = [part for part in parts if part["before"] or part["after"]]
+    named = _named(old, new, factor, floor_ns, comparable)
     return {
         "format": FORMAT,
         "input": "comparison",
@@ -98,26 +94,31 @@ def _has_steps(recording: Recording) -> bool:
 
 def _side(recording: Recording, by_step: bool) -> _Side:
     hosts, accounts = hosts_and_accounts(recording)
-    names, processes, steps = recording.names, recording.processes, all_steps(hosts, accounts)
+    steps = all_steps(hosts, accounts) if by_step else []
+    step_ns = [step["duration_ns"] for step in steps]
     if by_step:
-        # What is left of the GPU's work may be nothing, and then the steps are the host's alone.
-        steps = steps or all_steps(hosts, [])
-        units = sum(len(host.steps) for host in hosts) or 1
-        whole_ns = median([step["duration_ns"] for step in steps] or [0])
-        parts_ns = {part: sum(step.get(f"{part}_ns", 0) for step in steps) / (len(steps) or 1) for part in PARTS}
+        whole_ns = median(step_ns)
+        parts_ns = {part: sum(step.get(f"{part}_ns", 0) for step in steps) / len(steps) for part in PARTS}
+        counts_and_ns = _by_name(within_steps(recording), divisor=sum(len(host.steps) for host in hosts))
     else:
-        units = 1
-        on_the_host = [end - start for start, end in (process.host_span() for process in processes)]
+        on_the_host = [end - start for start, end in (process.host_span() for process in recording.processes)]
         whole_ns = max([account.span_ns for account in accounts] or on_the_host, default=0)
         parts_ns = {part: sum(own.parts[part].total for own in accounts) / (len(accounts) or 1) for part in PARTS}
+        counts_and_ns = _by_name(recording, divisor=1)
+    gpus, step_count = {account.gpu.name for account in accounts}, len({step["step"] for step in steps})
+    notes = [] if recording.is_whole else recording.notes
+    return _Side(recording.path, recording.kind, gpus, notes, step_count, step_ns, whole_ns, parts_ns, counts_and_ns)
 
+
+def _by_name(recording: Recording, divisor: int) -> dict[_Key, tuple[float, float]]:
     figures: dict[_Key, tuple[float, float]] = {}
 
     def add(key: _Key, count: int, time_ns: int) -> None:
         old_count, old_ns = figures.get(key, (0, 0))
-        figures[key] = old_count + count / units, old_ns + time_ns / units
+        figures[key] = old_count + count / divisor, old_ns + time_ns / divisor
 
-    operators = operator_totals(hosts, names)
+    names, processes = recording.names, recording.processes
+    operators = operator_totals([Host(process, recording) for process in processes], names)
     operator_names = {entry["name"] for entry in operators}
     ranges = [entry for entry in range_totals(processes, names) if entry["name"] not in operator_names]
     for what, entries, host_key in (("range", ranges, "host_ns"), ("operator", operators, "self_ns")):
@@ -127,11 +128,7 @@ def _side(recording: Recording, by_step: bool) -> _Side:
                 add((what, entry["name"], "gpu"), entry["count"], entry["kernel_ns"])
     for entry in kernel_totals(processes, names):
         add(("kernel", entry["name"], "gpu"), entry["count"], entry["kernel_ns"])
-    gpus = {account.gpu.name for account in accounts}
-    step_count = len({step["step"] for step in steps})
-    notes = [] if recording.is_whole else recording.notes
-    step_ns = [step["duration_ns"] for step in steps] if by_step else []
-    return _Side(recording.path, recording.kind, gpus, notes, step_count, step_ns, whole_ns, parts_ns, figures)
+    return figures
 
 
 def _differences(old: _Side, new: _Side) -> list[str]:

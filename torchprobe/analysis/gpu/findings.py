@@ -186,7 +186,7 @@ def _copy_bound(case: _Case) -> Finding:
         tally.add(account.host.place_at(thread, own.launched), own.duration)
     place = place_keys(case.recording, NO_NAME, *max(tally, key=lambda key: tally[key][1]))
     if place:
-        message += f" They come mostly from {describe_place(place)}."
+        message += f" The largest part comes from {describe_place(place)}."
     remedy = remedies.FOR_PAGEABLE_COPIES if pageable else remedies.FOR_OTHER_HOST_COPIES
     return {
         "message": message,
