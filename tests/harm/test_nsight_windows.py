@@ -77,11 +77,11 @@ def files_with(secret, folder):
 def test_no_secret_outlives_the_killing_of_every_process_and_the_next_run_cleans_up():
     temporary = Path("tmp").absolute()
     temporary.mkdir()
-    env = {"TMPDIR": temporary, "TOKEN": "canary-token"}
-    waits = script(MODEL, during("if step == 3: time.sleep(300)"), UNEDITED)
+    env = {"TMPDIR": temporary, "TOKEN": "canary" * 5000}  # more than nsys keeps in its buffer
+    waits = script(MODEL, during("while step == 3: os.system('sleep 1')"), UNEDITED)
     another = script("", name="another.py")
     with running("-m", "torchprobe", "run", "--capture=2:8", "--output=run", waits, env=env) as process:
-        wait_until(lambda: any(b"canary" in path.read_bytes() for path in temporary.glob("*/*.qdstrm")))
+        wait_until(lambda: any(b"canary" in path.read_bytes() for path in temporary.glob("*/*.qdstrm")), 100)
         time.sleep(1)
         torchprobe("run", another, env=env)
         assert list(temporary.glob("torchprobe-*")), "a live job's folder was removed"

@@ -102,9 +102,9 @@ def test_each_rank_of_a_real_launcher_is_profiled(launcher, ranks):
         pytest.importorskip("accelerate")
     env = {**loopback(), "CUDA_VISIBLE_DEVICES": ""}
     path = script(MODEL, UNEDITED, "assert sys.argv[1:] == ['--lr', '1 2']")
-    done = torchprobe(
-        "run", "--stats", "always", *launcher.format(**env).split(), path, "--lr", "1 2", env=env, fresh=True
-    )
+    done = torchprobe("run", "--trace", "3", *launcher.format(**env).split(), path, "--lr", "1 2", env=env, fresh=True)
     [run] = Path("torchprobe-runs").iterdir()
-    assert [(len(rows(run, rank=rank)), len(rows(run, "stats", rank))) for rank in range(ranks)] == [(12, 12)] * ranks
+    assert [
+        (len(rows(run, rank=rank)), (run / f"rank{rank}/trace-train-3.json").exists()) for rank in range(ranks)
+    ] == [(12, True)] * ranks
     assert done.stderr.count("torchprobe report") == 1 and "no steps" not in done.stderr
