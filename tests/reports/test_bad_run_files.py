@@ -99,7 +99,8 @@ def test_a_missing_attempt_file_or_an_empty_rank_is_no_failure():
     Path("run/rank0/attempt.0.json").unlink()
     Path("run/rank2").mkdir()
     os.mkfifo("run/rank2/steps.0.jsonl")
-    assert report_json("run")["notes"] == ["These are the steps of 1 of the job's 3 ranks."]
+    [note] = report_json("run")["notes"]
+    assert note.startswith("These are the steps of 1 of the job's 3 ranks.")
 
 
 @pytest.mark.parametrize(

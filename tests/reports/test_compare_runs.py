@@ -1,4 +1,5 @@
 import pytest
+from support import ROOT
 from synthetic_runs import compared, steps, write_run
 
 from torchprobe.errors import InputError
@@ -48,6 +49,36 @@ def test_a_wait_in_every_fourth_step_is_a_regression():
 def test_more_memory(key, fails):
     regression, comparison = compare(*([step | {key: size} for step in steps()] for size in (4 << 30, 5 << 30)))
     assert regression == fails and comparison["changes"][-1]["percent"] == 25
+
+
+def with_checkpoints(ms):
+    run = steps()
+    for step in run[10::10]:
+        step.update(other=step["other"] + ms, pauses_ns={"checkpoint": {"other": ms * 1e6}}, events={"checkpoint": 1})
+    return run
+
+
+def test_slower_checkpoints_or_evaluation_are_a_regression_though_the_usual_step_is_the_same():
+    regression, comparison = compare(with_checkpoints(50), with_checkpoints(1000))
+    assert regression and [found["part"] for found in comparison["findings"]] == ["checkpoint"]
+    assert verdicts(comparison)["step, median"] == "same"
+    evaluating = [steps() + steps(10, stage="validation", forward=ms) for ms in (10, 200)]
+    assert [found["part"] for found in compare(*evaluating)[1]["findings"]] == ["evaluation"]
+
+
+def test_time_is_judged_per_sample():
+    def batches(size, **times):
+        return [step | {"samples": size, "peak_bytes": size << 25} for step in steps(**times)]
+
+    regression, comparison = compare(batches(32), batches(64, forward=16, backward=32))
+    assert not regression and verdicts(comparison)["total per sample"] == "better"
+    assert compare(batches(32), batches(16, forward=8, backward=16))[0]
+
+
+def test_an_older_run_says_what_it_lacks():
+    stored = ROOT / "tests/stored/format-1"
+    regression, comparison = compared(stored, stored)
+    assert not regression and any("no samples of lines" in note for note in comparison["notes"])
 
 
 def test_runs_that_cannot_be_compared_are_refused():

@@ -41,7 +41,12 @@ def test_a_runs_page_is_offline_and_links_to_its_files():
         file.touch()
     report_text(run, "pages/new/report.html")
     page = Page("pages/new/report.html")
-    assert page.charts == ["Step time by phase", "Time in data, by rank and step", "Memory by step"]
+    assert page.charts == [
+        "The wall time by part",
+        "Step time by phase",
+        "Time in data, by rank and step",
+        "Memory by step",
+    ]
     assert all(words in page.text for words in ("straggler", "p99", "Slowest steps", "host resident"))
     outward = {Path("pages/new", unquote(link)).resolve() for link in page.links if not link.startswith(("#", "data:"))}
     assert outward == {file.resolve() for file in files}

@@ -1,3 +1,4 @@
+import json
 import os
 import time
 from pathlib import Path
@@ -92,6 +93,30 @@ def test_the_trials_of_a_sweep_are_reported_apart():
     assert report["findings"] == []
 
 
+def test_the_ledger_adds_up_from_the_start_of_the_process_to_its_end():
+    run = [step | {"probe": 0.49} for step in steps(noise=0) + steps(10, noise=0, stage="validation")]
+    run[0].update(forward=3010, pauses_ns={"compile": {"forward": 3e9}})
+    run[50].update(gap=200.01, pauses_ns={"checkpoint": {"gap": 150e6}, "gc": {"gap": 50e6}})
+    write_run(run, start_us=10**15, process_start_us=10**15 - 4 * 10**6)
+    ending = {"format": 1, "end_us": 10**15 + 8.05e6, "gap_ns": 1e9, "pauses_ns": {"checkpoint": {"gap": 4e8}}}
+    Path("run/rank0/outside.0.jsonl").write_text(json.dumps(ending))
+    report = report_json("run")
+    phases = {"data": 0.1, "forward": 1, "backward": 2, "optimizer": 0.3, "other": 0.651, "evaluation": 0.345}
+    pauses = {"checkpoint": 0.55, "compile": 3, "gc": 0.05}
+    assert report["wall"] == pytest.approx({"startup": 4, **phases, **pauses, "probe": 0.054}, abs=0.002)
+    assert report["wall_seconds"] == pytest.approx(12.05) and report["findings"] == []
+
+
+def test_on_a_gpu_the_ledger_charges_the_phases_that_the_host_waited_for():
+    device = {"data": 0, "forward": 30, "backward": 60, "optimizer": 10, "other": 0}
+    run = [
+        step | {"device": device}
+        for step in steps(noise=0, data=1, forward=2, backward=3, optimizer=1, other=93, gap=0)
+    ]
+    wall = report_json(write_run(run))["wall"]
+    assert {part: wall[part] for part in device} == pytest.approx({part: ms / 10 for part, ms in device.items()})
+
+
 def test_a_run_that_never_trains_is_judged_on_its_longest_stage():
     report = report_json(write_run(steps(5, stage="test") + steps(50, stage="predict", data=80)))
     assert [(found["kind"], found["stage"]) for found in report["findings"]] == [("input_bound", "predict")]
@@ -116,15 +141,15 @@ def test_a_ranks_folder_and_the_folder_of_runs_are_understood():
 def test_the_closing_summary_is_short_and_ends_with_the_next_command():
     run = write_run([step | {"samples": 8} for step in steps(noise=0, data=66.49)], name="my run").absolute()
     assert closing_summary(run).splitlines() == [
-        "100 train steps, median 100 ms, 80.0 samples/s",
-        "  data 66%, forward 10%, backward 20%, optimizer 3.0%",
-        "  input_bound: The loop waits for data for 66.5 ms of each 100 ms step (66%).",
+        "10.0 s: data 66%, forward 10%, backward 20%, optimizer 3.0%",
+        "  100 train steps, median 100 ms, 80.0 samples/s",
+        "  input_bound: The loop waits for data for 66.5 ms of each 100 ms step (66% of the time).",
         "  Next: torchprobe report 'my run'",
     ]
 
 
 def test_the_closing_summary_reads_only_the_ends_of_a_few_ranks(monkeypatch):
-    monkeypatch.setattr(summary, "TAIL_BYTES", 30_000)
+    monkeypatch.setattr(summary, "TAIL_BYTES", 8 * 30_000)
     run = write_run(*[steps(400)] * 12)
     for rank, damage in ((0, b'{"format": 2}\n'), (11, b"")):
         table = run / f"rank{rank}/steps.0.jsonl"

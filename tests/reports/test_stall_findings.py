@@ -1,7 +1,9 @@
 import random
 
 import pytest
-from synthetic_runs import findings, gist, steps, synchronised
+from synthetic_runs import USUAL, findings, gist, report_json, steps, synchronised, write_run
+
+from torchprobe.analysis.run.outliers import MIN_EXCESS_MS
 
 
 def slowed(run, number, part, ms=2000, **keys):
@@ -60,11 +62,14 @@ def test_warm_up_and_early_compilation_are_not_stalls():
     assert findings(slowed(run, 6, "forward", events={"compile": 1})) == []
 
 
-@pytest.mark.parametrize(
-    ("part", "event"), [("forward", "window"), ("other", "checkpoint"), ("gap", "checkpoint"), ("data", "epoch_start")]
-)
-def test_a_step_with_a_routine_reason_is_not_a_stall(part, event):
-    assert findings(slowed(steps(), 57, part, events={event: 1})) == []
+def test_a_step_that_our_own_window_slowed_is_not_a_stall():
+    assert findings(slowed(steps(), 57, "forward", events={"window": 1})) == []
+
+
+@pytest.mark.parametrize(("part", "event"), [("other", "checkpoint"), ("gap", "checkpoint"), ("data", "epoch_start")])
+def test_one_checkpoint_or_epoch_start_is_a_stall_if_it_takes_much_of_the_run(part, event):
+    assert gist(findings(slowed(steps(), 57, part, events={event: 1})), "cause") == [("stall", event)]
+    assert findings(slowed(steps(1000), 57, part, events={event: 1})) == []
 
 
 def test_compiling_for_an_epochs_short_last_batch_is_not_a_stall():
@@ -80,37 +85,35 @@ def test_a_stall_is_found_on_the_first_step_of_an_epoch():
     assert gist(findings(slowed(run, 60, "data")), "step") == [("stall", 60)]
 
 
-@pytest.mark.parametrize(("count", "first", "period"), [(200, 20, 20), (120, 50, 50), (100, 1, 50), (700, 99, 100)])
-def test_unmarked_periodic_work_is_not_a_stall(count, first, period):
+@pytest.mark.parametrize(("count", "first", "period"), [(200, 20, 20), (120, 50, 50), (700, 99, 100)])
+def test_work_that_the_loop_does_again_and_again_is_one_cost(count, first, period):
     run, lengths = steps(count, data=None), random.Random(0)
     for number in range(first, count, period):
-        slowed(run, number, "gap", lengths.uniform(500, 1200))
-    assert findings(run) == []
-    assert gist(findings(slowed(run, 73, "gap", 5000)), "step") == [("stall", 73)]
+        slowed(run, number, "gap", lengths.uniform(700, 1200))
+    assert gist(findings(run), "between_steps") == [("slow_line", True)]
+    assert gist(findings(slowed(run, 73, "gap", 5000)), "step") == [("slow_line", None), ("stall", 73)]
 
 
-def test_two_interleaved_routines_and_one_on_a_timer_are_not_stalls():
-    run = steps(2000)
-    for number in {*range(100, 2000, 100), *range(270, 2000, 270)}:
+def test_pauses_that_take_little_of_the_time_are_a_note():
+    run = steps(2000, noise=0)
+    for number in range(500, 2000, 500):
         slowed(run, number, "other", 900)
-    assert findings(run) == []
-
-    run, pace, since_ms = steps(2000, noise=0), random.Random(0), 0
-    for step in run:
-        if step["step"] % 50 == 0:
-            backward = pace.uniform(10, 90)
-        step["backward"] = backward
-        since_ms += backward + 14.5
-        if since_ms > 15_000:
-            step["other"], since_ms = 1500, 0
-    assert findings(run, name="timer") == []
+    report = report_json(write_run(run))
+    assert report["findings"] == []
+    assert report["notes"] == ["3 steps paused for about 900 ms outside the marked phases. That is 3.8% of the time."]
 
 
-def test_periodic_garbage_collection_is_still_a_stall():
-    run = steps(200)
+@pytest.mark.parametrize("kind", ["gc", "checkpoint"])
+@pytest.mark.parametrize("is_timed", [True, False], ids=["timed", "only events, as in older runs"])
+def test_pauses_that_recur_are_one_finding_on_the_rank_that_has_them(kind, is_timed):
+    run = steps(200, noise=0)
+    events = {"events": {"gc_ns": 1.5e9} if kind == "gc" else {"checkpoint": 1}}
     for number in (50, 100, 150):
-        slowed(run, number, "forward", 1500, events={"gc_ns": 1.5e9})
-    assert gist(findings(run), "cause") == [("stall", "gc")] * 3
+        slowed(run, number, "other", 1500, **events, **({"pauses_ns": {kind: {"other": 1.5e9}}} if is_timed else {}))
+    report = report_json(write_run(*synchronised([steps(200, noise=0), run])))
+    assert gist(report["findings"], "rank") == [(kind, 1)] and report["wall_rank"] == 1
+    assert report["findings"][0]["share"] == pytest.approx(4.5 / 11.4, abs=0.01)
+    assert report["wall"][kind] == pytest.approx(4.5)
 
 
 def test_an_ordinary_full_collection_is_not_a_stall_on_any_rank():
@@ -132,11 +135,13 @@ def test_a_change_of_pace_is_not_a_stall():
 
 @pytest.mark.parametrize("seed", range(10))
 def test_a_noisy_machine_gives_no_findings(seed):
-    ranks, hiccups = [steps(300, seed * 4 + rank, noise=0.5) for rank in range(1 + seed % 4)], random.Random(seed)
-    for _ in range(10):
-        slowed(
-            hiccups.choice(ranks), hiccups.randrange(300), hiccups.choice(["data", "forward"]), hiccups.random() * 300
-        )
+    """The machine takes the cores away for spells of several steps. Many of them are over the stall threshold."""
+    ranks, chance = [steps(300, seed * 4 + rank, noise=0.5) for rank in range(1 + seed % 4)], random.Random(seed)
+    for _ in range(8):
+        run, first, factor = chance.choice(ranks), chance.randrange(295), chance.uniform(3, 30)
+        for step in run[first : first + chance.randint(2, 5)]:
+            step.update({part: step[part] * factor for part in USUAL})
+    assert sum(sum(map(step.get, USUAL)) > 35 + MIN_EXCESS_MS for run in ranks for step in run) >= 5
     assert findings(*synchronised(ranks)) == []
 
 
@@ -160,9 +165,8 @@ def test_a_rank_that_waited_is_not_blamed_when_the_others_rows_are_missing():
     assert gist(findings(slowed(steps(), 57, "backward"), steps(20)), "rank") == [("stall", None)]
 
 
-def test_waiting_for_a_rank_that_saves_captures_or_validates_alone_is_not_a_stall():
+def test_waiting_for_a_rank_that_captures_or_validates_alone_is_not_a_stall():
     zero, one = steps(seed=0), steps(seed=1)
-    slowed(zero, 23, "gap", events={"checkpoint": 1})
     zero[41]["probe"] = 1500
     synchronised([zero, one])
     zero[88:88] = steps(50, stage="validation")

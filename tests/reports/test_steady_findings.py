@@ -30,11 +30,50 @@ def test_a_short_or_minor_wait_is_healthy(usual):
     assert findings(steps(**usual)) == []
 
 
-def test_starting_workers_for_each_short_epoch_is_not_the_steady_state():
-    run = steps()
+@pytest.mark.parametrize(
+    ("loader", "advice"),
+    [
+        ({"num_workers": 4, "persistent_workers": False}, "persistent_workers=True"),
+        ({"num_workers": 4, "persistent_workers": True}, "make epochs longer"),
+        ({"num_workers": 0}, "sampler"),
+    ],
+)
+def test_a_wait_at_the_start_of_each_epoch_gets_advice_that_fits_the_loader(loader, advice):
+    run = steps(noise=0)
     for step in run[::5]:
-        step.update(data=300, events={"epoch_start": 1})
+        step.update(data=301, events={"epoch_start": 1}, loader=loader)
+    [found] = findings(run)
+    assert found["kind"] == "epoch_start" and advice in found["action"]
+    assert found["share"] == pytest.approx(19 * 300 / (20 * 300 + 3451), abs=0.01)
+
+
+def test_input_bound_says_how_many_workers_would_keep_up():
+    run = steps(data=100, noise=0)
+    run[0].update(events={"epoch_start": 1}, loader={"num_workers": 2})
+    [found] = findings(run)
+    assert found["num_workers"] == 2 and "from 2 to about 8" in found["action"]
+
+
+@pytest.mark.parametrize("part", ["data", "forward", "other", "gap"])
+def test_a_part_that_keeps_growing_is_one_drift_on_the_rank_that_has_it(part):
+    growing = [step | {part: 1 + step["step"]} for step in steps(seed=1)]
+    [found] = findings(*synchronised([steps(), growing]))
+    assert (found["kind"], found["rank"], found["phase"]) == ("drift", 1, part.replace("gap", "other"))
+
+
+def test_a_machine_that_gets_busier_is_no_drift():
+    run = steps()
+    for step in run:
+        step.update(
+            {part: step[part] * (1 + step["step"] / 30) for part in ("data", "forward", "backward", "optimizer")}
+        )
     assert findings(run) == []
+
+
+def test_allocator_retries_in_every_step_are_one_finding():
+    assert gist(findings([step | {"events": {"alloc_retry": 2}} for step in steps()]), "count") == [
+        ("alloc_retry", 194)
+    ]
 
 
 def test_a_loader_with_one_batch_is_still_judged():

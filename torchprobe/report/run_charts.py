@@ -32,7 +32,7 @@ def _label_steps(axes: Axes, analysis: RunAnalysis, rank: int | None = None) -> 
 
 
 def _legend(axes: Axes) -> None:
-    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=len(PARTS), handlelength=1.2)
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1.02), ncols=len(PARTS) + 1, handlelength=1.2)
 
 
 def step_chart(analysis: RunAnalysis) -> Markup | None:
@@ -44,7 +44,8 @@ def step_chart(analysis: RunAnalysis) -> Markup | None:
     # Warm-up and stalls would flatten every other step, so they run off the top.
     ceiling = 1.6 * float(np.quantile(tops[-1], 0.9, method="lower")) or 1
     stalls = sorted(
-        (found for found in analysis.report["findings"] if found["kind"] == "stall"), key=lambda found: found["step"]
+        (found for found in analysis.report["findings"] if found["kind"] == "stall" and "ms" in found),
+        key=lambda found: found["step"],
     )
 
     def draw(axes: Axes) -> None:
@@ -52,6 +53,10 @@ def step_chart(analysis: RunAnalysis) -> Markup | None:
             if times.any():
                 shown, below = np.minimum(top, ceiling), np.minimum(top - times, ceiling)
                 axes.stairs(shown, series.edges, baseline=below, fill=True, color=color, label=part_label(part))
+        if (cut_off := tops[-1] > ceiling).any():
+            middles = (series.edges[:-1] + series.edges[1:])[cut_off] / 2
+            label = f"cut off, up to {format_ms(float(tops[-1].max()))}"
+            axes.plot(middles, [ceiling] * len(middles), "^", color=ALERT, markersize=5, clip_on=False, label=label)
         for row, stall in enumerate(stalls):
             leftwards = stall["step"] > series.edges[0] + 0.85 * (series.edges[-1] - series.edges[0])
             axes.axvline(stall["step"] + 0.5, color=ALERT, linewidth=0.8, linestyle=":")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from torchprobe.analysis.run.columns import MEMORY
-from torchprobe.analysis.run.figures import Figures, elapsed_ms, parts_of
+from torchprobe.analysis.run.figures import Figures, parts_of
 from torchprobe.common.units import counted, format_bytes, format_ms, format_rate, format_share
 from torchprobe.events import PHASES
 
@@ -12,6 +12,7 @@ from .sections import Table, left_out
 MAX_STAGES = 8
 MAX_RANKS = 16
 
+_LIMITS: dict[str | None, str] = {"gpu": "the GPU", "host": "the host"}
 _RATE_UNITS = {"samples_per_second": "samples", "tokens_per_second": "tokens", "flops_per_second": "FLOP"}
 
 
@@ -37,10 +38,13 @@ def rates(stage: Figures) -> list[str]:
     return found + ([f"MFU {format_share(throughput['mfu'])}"] if "mfu" in throughput else [])
 
 
-def shares(stage: Figures) -> dict[str, float]:
-    """Each part's share of the sum of their medians."""
-    times = {name: elapsed_ms(part) for name, part in parts_of(stage).items()}
-    return {name: ms / (sum(times.values()) or 1) for name, ms in times.items()}
+def healthy_words(report: dict[str, Any]) -> str | None:
+    """What to say where there are no findings. None where that would claim too much."""
+    if not report["stages"] or report["state"] not in (None, "finished", "running"):
+        return None
+    if any(capture["findings"] for capture in report.get("captures", ())):
+        return "No findings in the steps. The captures and traces below have some."
+    return "No findings so far." if report["state"] == "running" else "No findings."
 
 
 def step_time_table(report: dict[str, Any]) -> Table:
@@ -70,11 +74,15 @@ def phase_tables(report: dict[str, Any]) -> list[Table]:
                 part_label(phase),
                 format_ms(part["host_ms"]),
                 "" if part["device_ms"] is None else format_ms(part["device_ms"]),
-                format_share(shares(stage)[phase]),
+                _LIMITS.get(part.get("limited_by"), ""),
             ]
             for phase, part in parts_of(stage).items()
         ]
-        tables.append(Table(f"Phases of a median {name} step", ["phase", ">host", ">device", ">share"], rows))
+        footnotes = []
+        if report["gpu"] and name == report["main_stage"]:
+            footnotes.append(f"The GPU has work for {format_share(report['gpu']['busy_share'])} of a step.")
+        headers = ["phase", ">host", ">on the GPU's clock", "limited by"]
+        tables.append(Table(f"Phases of a median {name} step", headers, rows, footnotes))
     return tables
 
 
@@ -90,7 +98,7 @@ def worst_steps_table(report: dict[str, Any], shown: int) -> Table:
         ]
         for step in report["stages"].get(report["main_stage"], {}).get("worst_steps", [])[:shown]
     ]
-    return Table("Slowest steps", [">step", ">rank", ">time", "grew most", ">to", "events"], rows)
+    return Table("Slowest steps", [">step", ">rank", ">time", "slowest part", ">its time", "events"], rows)
 
 
 def rank_table(report: dict[str, Any]) -> Table:

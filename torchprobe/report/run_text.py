@@ -4,9 +4,11 @@ from typing import Any
 
 from torchprobe.common.units import format_bytes, format_ms, format_rate, printable
 
-from . import run_tables
+from . import run_lines, run_tables
 from .gpu_text import capture_text
 from .sections import Table, left_out
+from .state_text import state_lines
+from .status import rank_group_table
 from .terminal import render
 
 MAX_FILES = 12
@@ -14,6 +16,10 @@ MAX_FILES = 12
 
 def run_text(report: dict[str, Any]) -> str:
     tables = [
+        *([rank_group_table(report)] if report["state"] == "hung" else []),
+        run_lines.line_table(report, 10),
+        run_lines.worker_table(report, 5),
+        run_lines.sync_table(report, 5),
         run_tables.step_time_table(report),
         *run_tables.phase_tables(report),
         run_tables.rank_table(report),
@@ -21,8 +27,9 @@ def run_text(report: dict[str, Any]) -> str:
         run_tables.span_table(report, 12),
         run_tables.memory_table(report),
     ]
-    healthy = "No findings." if report["stages"] else None
-    blocks = [render(f"{report['path']}: {run_tables.setting(report)}", report, tables, healthy)]
+    headline = f"{report['path']}: {run_tables.setting(report)}"
+    body = render(headline, report, tables, run_tables.healthy_words(report), lead=run_lines.ledger_table(report))
+    blocks = ["\n".join([*state_lines(report), body])]
     blocks += [capture_text(capture, 8) for capture in report["captures"]]
     if files := report["files"]:
         lines = [f"{file['kind']:<11}  {printable(file['path'])}" for file in files[:MAX_FILES]]

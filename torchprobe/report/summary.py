@@ -4,47 +4,85 @@ import os
 import shlex
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
-from torchprobe.analysis.run.job import analyse_steps
+from torchprobe.analysis.run.attachments import add_state
+from torchprobe.analysis.run.job import NO_STEPS, analyse_steps
 from torchprobe.analysis.run.records import Reader
 from torchprobe.common.units import counted, format_ms, format_share, printable
 from torchprobe.rundir.layout import rank_folders
 
-from .run_tables import part_label, rates, shares
+from .run_lines import entry_label, line_name, on_rank, wall_shares
+from .run_tables import healthy_words, rates
+from .state_text import state_lines
 
 # This runs inside the job, so what it reads is bounded.
-TAIL_BYTES = 2 * 2**20
+TAIL_BYTES = 16 * 2**20
+"""Of each table, shared between the ranks that are read."""
 MAX_RANKS = 8
 MAX_FINDINGS = 3
+MAX_LINES = 3
+MAX_TRIALS = 4
+MIN_SHARE = 0.01
+
+_FILE_NOUNS = {"capture": "capture", "trace": "trace", "snapshot": "snapshot", "oom": "out-of-memory snapshot"}
 
 
 def closing_summary(run_directory: Path) -> str:
-    """Empty if no step reached the disk."""
-    folders = rank_folders(run_directory)[:MAX_RANKS]
-    lines = []
-    if folders:
-        reader = Reader(tail_bytes=TAIL_BYTES)
-        report = analyse_steps(run_directory, folders, reader).report
-        if stage := report["stages"].get(report["main_stage"]):
-            steps = counted(stage["steps"], f"{report['main_stage']} step")
-            if any(reader.skipped_bytes(folders[0].table("steps", last)) for last in folders[0].attempts()[-1:]):
-                steps = f"the last {steps}"
-            lines.append(", ".join([steps, f"median {format_ms(stage['step_ms']['p50'])}", *rates(stage)]))
-            large = {part_label(name): share for name, share in shares(stage).items() if share >= 0.01}
-            lines.append(", ".join(f"{name} {format_share(share)}" for name, share in large.items()))
-            files = Counter(kind for folder in folders for kind, _ in folder.files())
-            lines += [f"{found['kind']}: {found['message']}" for found in report["findings"][:MAX_FINDINGS]]
-            if more := len(report["findings"][MAX_FINDINGS:]):
-                lines.append(f"The report has {counted(more, 'more finding')}.")
-            elif not report["findings"] and not files["oom"]:
-                lines.append("No findings.")
-            if len(stage["ranks"]) < report["world_size"]:
-                lines[-1] += f" (From {len(stage['ranks'])} of {report['world_size']:,} ranks; the report reads all.)"
-            nouns = {"capture": "capture", "trace": "trace", "snapshot": "snapshot", "oom": "out-of-memory snapshot"}
-            if saved := [counted(files[kind], noun) for kind, noun in nouns.items() if files[kind]]:
-                lines.append(f"Saved {', '.join(saved)}.")
-            lines.append(f"Next: torchprobe report {_as_argument(run_directory)}")
+    """Empty if the run holds no step, no sample and no finding."""
+    if not (folders := rank_folders(run_directory)[:MAX_RANKS]):
+        return ""
+    reader = Reader(tail_bytes=TAIL_BYTES // len(folders))
+    report = analyse_steps(run_directory, folders, reader).report
+    add_state(report, folders, ranks=[folders[0].rank])  # the other ranks may not have closed yet
+    if not (report["stages"] or report["lines"] or report["findings"]):
+        return ""
+    is_cut = any(reader.skipped_bytes(folders[0].table("steps", last)) for last in folders[0].attempts()[-1:])
+    files = Counter(file["kind"] for file in report["files"])
+    saved = [counted(files[kind], noun) for kind, noun in _FILE_NOUNS.items() if files[kind]]
+    lines = [
+        *state_lines(report),
+        *_time_lines(report, "the last " * is_cut),
+        *_finding_lines(report, has_unread_files=bool(files["oom"])),
+        f"Saved {', '.join(saved)}." if saved else "",
+        f"Next: torchprobe report {_as_argument(run_directory)}",
+    ]
     return "\n  ".join(map(printable, filter(None, lines)))
+
+
+def _time_lines(report: dict[str, Any], last: str) -> list[str]:
+    shares = {entry_label(entry): share for entry, share in wall_shares(report).items() if share >= MIN_SHARE}
+    parts = ", ".join(f"{label} {format_share(share)}" for label, share in shares.items())
+    lines = [f"{last}{format_ms(report['wall_seconds'] * 1e3)}{on_rank(report)}: {parts}"] * bool(shares)
+    main = report["main_stage"]
+    trials = {name: stage for name, stage in report["stages"].items() if main in (name, name.partition(" (trial ")[0])}
+    for name, stage in list(trials.items())[:MAX_TRIALS]:
+        stage_name, _, trial = name.partition(" (trial ")
+        steps = last + counted(stage["steps"], f"{stage_name} step") + f" (trial {trial}" * bool(trial)
+        lines.append(", ".join([steps, f"median {format_ms(stage['step_ms']['p50'])}", *rates(stage)]))
+    if len(trials) > MAX_TRIALS:
+        lines.append(f"The report has {counted(len(trials) - MAX_TRIALS, 'more trial')}.")
+    if largest := [line for line in report["lines"][:MAX_LINES] if line["share"] >= MIN_SHARE]:
+        named = ", ".join(f"{line_name(line)} {format_share(line['share'])}" for line in largest)
+        lines.append(f"Largest lines after start-up: {named}")
+    return lines if main else [*lines, NO_STEPS]
+
+
+def _finding_lines(report: dict[str, Any], has_unread_files: bool) -> list[str]:
+    findings = report["findings"]
+    lines = [f"{found['kind']}: {found['message']}" for found in findings[:MAX_FINDINGS]]
+    if len(findings) > MAX_FINDINGS:
+        lines.append(f"The report has {counted(len(findings) - MAX_FINDINGS, 'more finding')}.")
+    elif not findings and not has_unread_files:
+        lines.append(healthy_words(report) or "")
+    stage, world_size = report["stages"].get(report["main_stage"]), report["world_size"]
+    if report["ranks"] < min(world_size, MAX_RANKS):
+        lines.append(
+            f"Only {report['ranks']} of {world_size:,} ranks wrote here. Set `output` to a folder that all share."
+        )
+    elif stage and len(stage["ranks"]) < world_size:
+        lines.append(f"From {len(stage['ranks'])} of {world_size:,} ranks; the report reads all.")
+    return lines
 
 
 def _as_argument(path: Path) -> str:

@@ -12,11 +12,19 @@ from torchprobe.common.units import printable
 from .sections import Table
 
 
-def render(headline: str, report: dict[str, Any], tables: Iterable[Table], healthy: str | None = None) -> str:
-    blocks = [printable(headline)]
+def render(
+    headline: str,
+    report: dict[str, Any],
+    tables: Iterable[Table],
+    healthy: str | None = None,
+    lead: Table | None = None,
+) -> str:
+    """`healthy` stands in for the findings when there are none, and the table `lead` comes before them."""
+    blocks = [printable(headline), render_table(lead) if lead and lead.rows else ""]
     for finding in report["findings"]:
+        source = [f"  Line: {printable(finding['source'])}"] if finding.get("source") else []
         action = [f"  Next: {printable(finding['action'])}"] if finding.get("action") else []
-        blocks.append("\n".join([f"{finding['kind']}: {printable(finding['message'])}", *action]))
+        blocks.append("\n".join([f"{finding['kind']}: {printable(finding['message'])}", *source, *action]))
     if healthy and not report["findings"]:
         blocks.append(healthy)
     blocks += [render_table(table) for table in tables if table.rows]

@@ -62,6 +62,8 @@ class StepRow(Record, gc=False):
     allocated_bytes: float = nan
     reserved_bytes: float = nan
     rss_bytes: float = nan
+    main_bytes: float = nan
+    workers_bytes: float = nan
     host_ns: PartTimes | None = None
     events: Events | None = None
     spans: Spans | None = None
@@ -98,3 +100,58 @@ class Attempt(Record, gc=False):
     profiler_attached: bool = False
     peak_flops: float | None = None
     span_ns: float | None = None
+
+
+class StacksRow(Record, gc=False):
+    """The frames and stacks that were first seen since the last such row, by their numbers."""
+
+    frames: dict[int, tuple[str, int, str]]
+    stacks: dict[int, list[int]]
+
+
+class SamplesRow(Record, gc=False):
+    """About a second of samples of the training thread. The lists have an item for each sample."""
+
+    start_us: float
+    places: list[tuple[str | None, str | None]]
+    """Each stage and phase that occurs in `place`."""
+    after_us: list[float]
+    weight_us: list[float]
+    cpu_percent: list[float]
+    stack: list[int]
+    place: list[int]
+    flags: list[int]
+    workers_us: dict[int, float] = {}
+    """The time that loader workers spent in each stack."""
+
+
+INSPECTED_FLAG, COLLECTED_FLAG = 1, 2
+"""In `SamplesRow.flags`: the step was inspected; the sample had to wait for a full garbage collection."""
+
+
+class Sync(Struct, gc=False):
+    stack: int
+    part: str
+    count: float
+    wait_ns: float
+
+
+class SyncsRow(Record, gc=False):
+    """One inspected step on a GPU: how long the GPU had work, and where the host waited for it."""
+
+    stage: str
+    step: int
+    busy_ns: dict[str, float]
+    idle_ns: dict[str, float]
+    syncs: list[Sync]
+
+
+class CompileRow(Record, gc=False):
+    start_us: float
+    duration_ns: float
+    code: int
+    """The number that torch.compile gave to the function."""
+    frame: tuple[str, int, str] | None = None
+    guard: str | None = None
+    """What failed, if the function had been compiled before."""
+    hit_limit: bool = False

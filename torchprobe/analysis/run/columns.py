@@ -29,6 +29,8 @@ MEMORY = {
     "allocated_bytes": "GPU allocated",
     "reserved_bytes": "GPU reserved",
     "rss_bytes": "host resident",
+    "main_bytes": "host, not from files",
+    "workers_bytes": "loader workers",
 }
 MAX_TRIALS = 200
 """Later trials of a sweep are reported together."""
@@ -202,7 +204,7 @@ def _columns(rows: list[Any], names: tuple[str, ...]) -> Columns:
     first = rows[0].__struct_fields__.index(names[0])
     fields = slice(first, first + len(names))
     table = _floats([astuple(row)[fields] for row in rows], len(names))
-    absent = np.isnan(table).all(axis=1)
+    absent = np.asarray(np.isnan(table).all(axis=1))
     return {name: table[at].copy() for at, name in enumerate(names) if not absent[at]}
 
 
@@ -218,4 +220,4 @@ def _floats(tuples: list[Any], width: int) -> Array:
     table = records["items"]["value"].reshape(-1, width).T.astype(float, order="C")
     if np.fmax.reduce(table, axis=None, initial=0) > MAX_NUMBER:
         raise OverflowError
-    return np.maximum(table, 0, out=table)
+    return np.asarray(np.maximum(table, 0, out=table))

@@ -20,12 +20,13 @@ def rank_figures(timing: Timing, about: Row, rank: int) -> Figures:
     steps, steady = timing.steps, timing.steady
     past_warm_up = timing.timed & ~timing.warm_up & ~steps.had("window")
     times = timing.total[past_warm_up | steady]
-    pace = timing.pace()
+    pace = timing.pace
     percentiles = np.quantile(times, (0.5, 0.9, 0.99)).tolist()
     phases = {
         name: {
             "host_ms": _median(timing.host[part][steady]),
             "device_ms": _median(timing.elapsed[part][steady]) if timing.on_device else None,
+            "queue_ms": _queue_ms(timing, name),
             "fifths_ms": _fifths(timing.elapsed[part][steady]),
         }
         for part, name in enumerate(PARTS)
@@ -44,15 +45,24 @@ def rank_figures(timing: Timing, about: Row, rank: int) -> Figures:
         "gap": phases.pop(PARTS[GAP]),
         "phases": phases,
         "throughput": _throughput(timing, pace, about["peak_flops"]),
-        "memory": {name: int(steps[name].max()) for name in MEMORY if name in steps.columns},
+        "memory": {name: int(np.nanmax(steps.columns[name])) for name in MEMORY if _is_known(steps.columns.get(name))},
         "probe_ms": _probe_ms(timing, about["span_ns"] or 0),
         "window_steps": int(steps.had("window").sum()),
         "worst_steps": _worst_steps(timing, rank),
     }
 
 
+def _is_known(column: Array | None) -> bool:
+    return column is not None and not np.isnan(column).all()
+
+
 def _median(values: Array) -> float:
     return float(np.median(thinned(values)))
+
+
+def _queue_ms(timing: Timing, phase: str) -> float | None:
+    queued = timing.steps.columns.get(f"queue_ns.{phase}", np.full(len(timing.steps), np.nan))[timing.steady]
+    return _median(known) / 1e6 if len(known := queued[~np.isnan(queued)]) else None
 
 
 def _fifths(values: Array) -> list[float]:

@@ -49,6 +49,12 @@ class Process:
     numbers: dict[StageKey, Array] = field(default_factory=dict)
     """Its step numbers, in ascending order."""
 
+    def overlaps(self, other: "Process") -> bool:
+        """Whether both were making steps at the same time."""
+        if self.steps_start_us is None or other.steps_start_us is None:
+            return False
+        return self.steps_start_us < other.steps_end_us and other.steps_start_us < self.steps_end_us
+
 
 @dataclass
 class RankTables:
@@ -110,19 +116,17 @@ def _steps_that_count(
         for key in stages
         if (numbers := [other.numbers[key] for other in restarts if key in other.numbers])
     }
-    for key, numbers in replaced.items():
+    for key, repeated in replaced.items():
         rows = stages[key]
         spent_ns = rows["duration_ns"] + rows["probe_ns"] + rows["gap_ns"] * (rows["line"] > 0)
-        process.repeated_ns += float(spent_ns[positions_in(numbers, rows["step"]) >= 0].sum())
+        process.repeated_ns += float(spent_ns[positions_in(repeated, rows["step"]) >= 0].sum())
     # The totals of spans cannot be taken apart again, so a table with repeated steps is read a second time.
     return _read_steps(path, reader, replaced) if process.repeated_ns else stages
 
 
 def _is_restart(earlier: Process, later: Process) -> bool:
     """Whether `later` took over from `earlier`, rather than running beside it or being another job."""
-    if earlier.steps_start_us is None or later.steps_start_us is None:
-        return False
-    if later.steps_start_us < earlier.steps_end_us and earlier.steps_start_us < later.steps_end_us:
+    if earlier.overlaps(later):
         return False
     resumed = any(later.numbers[key][0] > own[0] for key, own in earlier.numbers.items() if key in later.numbers)
     return resumed or earlier.about["job"] == later.about["job"]

@@ -8,8 +8,7 @@ from torchprobe.common.units import format_ms
 
 from .columns import BACKWARD, DATA, GAP, OTHER, Array
 from .finding import BLAME_ORDER, Finding, finding, phase_of, where
-from .outliers import SIMILAR, Outliers
-from .routine import is_one_of_two_beats, keeps_a_beat, keeps_a_pace
+from .outliers import CAUSES, Outliers
 
 MAX_FINDINGS = 10
 MAX_JUDGED = 5000
@@ -26,13 +25,12 @@ def find_stalls(ranks: dict[int, Outliers], world_size: int) -> list[Finding]:
     absences: dict[int, float] = {}
     for slow in ranks.values():
         absences |= {step: ms for step, ms in slow.absences.items() if ms > absences.get(step, 0)}
-    by_part = {part: rows[rows["part"] == part] for part in BLAME_ORDER}
     # One pause shows on every rank, in the same step or the next.
     pauses = np.split(rows, np.flatnonzero(np.diff(rows["step"]) > 1) + 1)
     pauses = [
         pause[pause["excess_ms"] >= pause["excess_ms"].max() / 2] for pause in pauses if pause["stands_out"].any()
     ]
-    pauses = [pause for pause in pauses if not pause["expected"].any()]
+    pauses = [pause for pause in pauses if not pause["explained"].any()]
     pauses.sort(key=lambda pause: -pause["excess_ms"].max())
 
     stalls: list[tuple[Any, Array, Outliers, bool]] = []
@@ -42,11 +40,10 @@ def find_stalls(ranks: dict[int, Outliers], world_size: int) -> list[Finding]:
         longest_absence = max(absences.get(step - 1, 0), absences.get(step, 0))
         if longest_absence - culprit["away_ms"] >= culprit["excess_ms"] / 2:
             continue  # it waited for a rank that validated alone, or that wrote a capture
-        if _recorded_cause(culprit) or not _is_routine(culprit, pause, by_part[int(culprit["part"])], own):
-            witnesses = sum(slow.step_range[1] >= step for slow in ranks.values()) if len(stalls) < MAX_FINDINGS else 0
-            # A slow backward may be the wait for a rank whose rows are not here.
-            known = alone and (culprit["part"] != BACKWARD or witnesses >= world_size)
-            stalls.append((culprit, pause, own, known))
+        witnesses = sum(slow.last_step >= step for slow in ranks.values()) if len(stalls) < MAX_FINDINGS else 0
+        # A slow backward may be the wait for a rank whose rows are not here.
+        known = alone and (culprit["part"] != BACKWARD or witnesses >= world_size)
+        stalls.append((culprit, pause, own, known))
     findings = [_describe(*stall, world_size) for stall in stalls[:MAX_FINDINGS]]
     if len(stalls) > MAX_FINDINGS:
         findings[-1]["message"] += f" {len(stalls) - MAX_FINDINGS:,} shorter stalls are not listed."
@@ -56,43 +53,37 @@ def find_stalls(ranks: dict[int, Outliers], world_size: int) -> list[Finding]:
 def _culprit(pause: Array) -> tuple[Any, bool]:
     """The row that the others waited for, and whether it stands alone."""
     first = pause[pause["step"] == pause["step"].min()]
-    caused = first[(first["gc_ms"] >= first["excess_ms"] / 2) | first["compile"] | first["alloc_retry"]]
+    caused = first[first["cause"] > 0]
     suspects = caused if len(caused) else first
     company = np.bincount(suspects["part"])[suspects["part"]]
     best = np.lexsort((-suspects["excess_ms"], _BLAME[suspects["part"]], company))[0]
     return suspects[best], bool(company[best] == 1)
 
 
-def _is_routine(culprit: Any, pause: Array, same_part: Array, own: Outliers) -> bool:
-    elsewhere = (same_part["step"] < pause["step"].min() - 1) | (same_part["step"] > pause["step"].max() + 1)
-    similar = same_part[elsewhere & (same_part["excess_ms"] >= SIMILAR * culprit["excess_ms"])]
-    # Step 0 is slow anyway, so it proves no routine. Work after it falls into the gap before step 1.
-    similar = similar[similar["step"] > own.step_range[0]]
-    step, (steps, firsts) = int(culprit["step"]), np.unique(similar["step"], return_index=True)
-    no_longer = steps[SIMILAR * similar["excess_ms"][firsts] <= culprit["excess_ms"]]
-    return (
-        keeps_a_beat(step, steps, own.step_range)
-        or keeps_a_pace(step, steps, own.step_range)
-        or keeps_a_pace(culprit["second"], np.sort(similar["second"][firsts]), own.second_range)
-        or (culprit["part"] in (OTHER, GAP) and is_one_of_two_beats(step, no_longer, own.step_range))
-    )
+_RECORDED_CAUSES = {
+    "checkpoint": ("It saved or loaded a checkpoint.", "Save to a faster disk, or in the background."),
+    "compile": ("torch.compile compiled in it.", "Run with TORCH_LOGS=recompiles to see which guard failed."),
+    "gc": (
+        "Python's garbage collector took {gc}.",
+        "Call gc.freeze() after set-up, or turn gc off and collect on the same step on every rank.",
+    ),
+    "alloc_retry": (
+        "The CUDA allocator ran out of memory, emptied its cache and tried again.",
+        "Use less memory, or add expandable_segments:True to the allocator's settings.",
+    ),
+    "epoch_start": (
+        "It waited for the first batch of an epoch.",
+        "Look for a storage hiccup, or workers that start slowly.",
+    ),
+}
 
 
 def _recorded_cause(row: Any) -> tuple[str, str, str] | None:
     """The name of the cause, a sentence on it and the next action."""
-    if row["compile"]:
-        return "compile", "torch.compile compiled in it.", "Run with TORCH_LOGS=recompiles to see which guard failed."
-    if row["gc_ms"] >= row["excess_ms"] / 2:
-        sentence = f"Python's garbage collector took {format_ms(row['gc_ms'])}."
-        return (
-            "gc",
-            sentence,
-            "Call gc.freeze() after set-up, or turn gc off and collect on the same step on every rank.",
-        )
-    if row["alloc_retry"]:
-        sentence = "The CUDA allocator ran out of memory, emptied its cache and tried again."
-        return "alloc_retry", sentence, "Use less memory, or set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
-    return None
+    if not (cause := CAUSES[row["cause"]]):
+        return None
+    sentence, action = _RECORDED_CAUSES[cause]
+    return cause, sentence.format(gc=format_ms(row["gc_ms"])), action
 
 
 def _likely_cause(row: Any, spans: list[tuple[float, str]]) -> tuple[str, str, str]:
@@ -116,6 +107,11 @@ def _describe(culprit: Any, pause: Array, own: Outliers, rank_known: bool, world
     step, rank, part = int(culprit["step"]), int(culprit["rank"]), int(culprit["part"])
     ms, usual_ms = float(culprit["ms"]), float(culprit["usual_ms"])
     cause, sentence, action = _recorded_cause(culprit) or _likely_cause(culprit, own.spans.get(step, []))
+    # Where the rank is not known, the line is only the one at which some rank waited.
+    if line := own.places.get(step) if rank_known else None:
+        if cause in ("unmarked", "unknown"):
+            sentence, action = "", f"Look at what {line.frame.short_name} did or waited for in that step."
+        sentence = f"It was at {line}. {sentence}".strip()
     on_rank = f" on rank {rank}" if rank_known and world_size > 1 else ""
     place = "before it, between steps" if part == GAP else where(part)
     message = (
@@ -130,4 +126,4 @@ def _describe(culprit: Any, pause: Array, own: Outliers, rank_known: bool, world
             f" {ranks} waited for it." if rank_known else f" It shows on {others + 1:,} ranks, and none stands out."
         )
     evidence = {"step": step, "rank": rank if rank_known else None, **phase_of(part)}
-    return finding("stall", message, action, **evidence, cause=cause, ms=ms, usual_ms=usual_ms)
+    return finding("stall", message, action, line, **evidence, cause=cause, ms=ms, usual_ms=usual_ms)

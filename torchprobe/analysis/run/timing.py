@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from torchprobe.events import PHASES
+from torchprobe.rundir.schema import PAUSE_KINDS
 
 from .columns import GAP, OTHER, PARTS, Array, StageRows
 
@@ -34,6 +35,29 @@ class Timing:
     warm_up: Array
     steady: Array
 
+    @property
+    def pauses(self) -> dict[tuple[str, int], Array]:
+        """By kind and part, how long pauses held each step up."""
+        return self._charges[1]
+
+    @property
+    def work(self) -> Array:
+        """Like `elapsed`, but without the pauses. With them it adds up to the host's time, as the ledger needs."""
+        return self._charges[0]
+
+    @cached_property
+    def _charges(self) -> tuple[Array, dict[tuple[str, int], Array]]:
+        left, pauses = self.elapsed * (self.host.sum() / max(self.total.sum(), 1e-9)), {}
+        for kind in PAUSE_KINDS:
+            for part, paused in _recorded_pauses(self, kind).items():
+                pauses[kind, part] = np.minimum(paused, left[part])
+                left[part] -= pauses[kind, part]
+        return left, pauses
+
+    def paused(self, kind: str) -> Array:
+        """How long pauses of one kind held each step up."""
+        return sum((ms for (own, _), ms in self.pauses.items() if own == kind), np.zeros(len(self.steps)))
+
     def ran(self, part: int) -> bool:
         return part >= OTHER or f"host_ns.{PARTS[part]}" in self.steps.columns
 
@@ -42,6 +66,7 @@ class Timing:
         """The median of each part in the steady state."""
         return np.asarray(np.median(self.elapsed[:, thinned(np.flatnonzero(self.steady))], axis=1))
 
+    @cached_property
     def pace(self) -> Array:
         """The steady steps' times, less the validation or saving that a loop does unmarked between steps."""
         gap = self.elapsed[GAP][self.steady]
@@ -77,6 +102,19 @@ def time_steps(steps: StageRows) -> Timing:
             steady &= ~unusual
     steady = _narrowed(steady, ~steps.had("window"))
     return Timing(steps, host, elapsed, elapsed.sum(axis=0), on_device, timed, away, after_other_stage, warm_up, steady)
+
+
+def _recorded_pauses(timing: Timing, kind: str) -> dict[int, Array]:
+    steps = timing.steps
+    names = {part: f"pauses_ns.{kind}.{name}" for part, name in enumerate(PARTS)}
+    event = "gc_ns" if kind == "gc" else kind
+    if any(name.startswith("pauses_ns.") for name in steps.columns) or f"events.{event}" not in steps.columns:
+        return {part: steps[name] / 1e6 for part, name in names.items() if name in steps.columns}
+    # A run from before pauses were timed has only their events. Each is put in the part that grew most.
+    growth = timing.elapsed - timing.usual[:, np.newaxis]
+    ms = steps["events.gc_ns"] / 1e6 if kind == "gc" else np.maximum(growth.max(axis=0), 0) * steps.had(kind)
+    grew_most = growth.argmax(axis=0)
+    return {part: ms * (grew_most == part) for part in names}
 
 
 def _narrowed(chosen: Array, *wishes: Array) -> Array:
