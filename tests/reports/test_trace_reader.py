@@ -198,6 +198,8 @@ def test_a_trace_of_our_own_names_the_slowest_operators():
         "aten::mm": 3,
     }
     assert "The slowest operators" in report_text(trace) and "aten::addmm" in report_text(trace)
+    assert "The slowest operators" in report_text("run", "page.html")
+    assert "Timeline of step 1" in Path("page.html").read_text()
 
 
 def test_a_trace_with_stacks_gives_the_users_lines_and_none_of_ours():
