@@ -11,12 +11,12 @@ from torchprobe.adapter import Adapter
 from torchprobe.common.torch_private import never_compiled
 from torchprobe.events import TRAIN, VALIDATION
 from torchprobe.hooked_steps import HookedSteps
+from torchprobe.hooks.checkpoints import as_checkpoint
 from torchprobe.hooks.torch_calls import hook_updates
-from torchprobe.recording.spans import mark, span
+from torchprobe.recording.spans import BACKWARD, FORWARD, OPTIMIZER, mark
 
 _STAGES = {"sanity_check": "sanity", "validate": VALIDATION}
 _TUNE = "tune"
-_FORWARD, _BACKWARD, _OPTIMIZER = span("forward"), span("backward"), span("optimizer")
 
 
 def _stage(trainer: Any) -> str:
@@ -30,12 +30,15 @@ class ProbeCallback(Adapter, Callback):
     _attached: HookedSteps | None = None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if timeline := self.attach(trainer.global_rank, trainer.world_size, trainer.loggers):
-            steps = self._attached = HookedSteps(timeline)
+        if steps := self.attach_steps(trainer.global_rank, trainer.world_size, trainer.loggers):
             steps.start_range("setup", "init")
-            private.before_each_fetch(steps, trainer, partial(self._before_fetch, trainer))
+            if stage == "fit":
+                steps.timeline.note_model(pl_module)
+            tuner = private.tuner_among(trainer.callbacks)
+            private.before_each_fetch(steps, trainer, partial(self._before_fetch, trainer, tuner))
+            steps.patch(type(trainer), "save_checkpoint", as_checkpoint)
             if not pl_module.automatic_optimization:  # `training_step` carries on after each update
-                hook_updates(steps, lambda _: None, lambda _: steps.phase(_FORWARD))
+                hook_updates(steps, lambda _: None, lambda _: steps.phase(FORWARD))
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self.close()
@@ -44,10 +47,10 @@ class ProbeCallback(Adapter, Callback):
         mark(type(exception).__name__, domain="error")
         self.close(exception)
 
-    def _before_fetch(self, trainer: Any) -> None:
+    def _before_fetch(self, trainer: Any, tuner: Any) -> None:
         if not (steps := self._attached):
             return
-        if self not in trainer.callbacks:  # the tuner has set the callbacks aside, so this is the only hook
+        if tuner and tuner not in trainer.callbacks:  # it has set the callbacks aside, so this is the only hook
             steps.end(_TUNE)
             steps.batch_started(_TUNE)
             steps.phase(None)
@@ -56,24 +59,24 @@ class ProbeCallback(Adapter, Callback):
         else:
             steps.fetching(_stage(trainer))
 
-    def on_train_batch_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *args: Any, **kwargs: Any) -> None:
         if steps := self._attached:
-            steps.batch_started(TRAIN, private.logger_step(trainer))
+            steps.batch_started(TRAIN, private.logger_step(trainer), batch)
 
     @never_compiled
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
         if not is_dynamo_compiling() and (steps := self._attached):
-            steps.phase(_BACKWARD)
+            steps.phase(BACKWARD)
 
     @never_compiled
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
         if not is_dynamo_compiling() and (steps := self._attached):
-            steps.phase(None if pl_module.automatic_optimization else _FORWARD)
+            steps.phase(None if pl_module.automatic_optimization else FORWARD)
 
     @never_compiled
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         if not is_dynamo_compiling() and (steps := self._attached):
-            steps.phase(_OPTIMIZER)
+            steps.phase(OPTIMIZER)
 
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         if steps := self._attached:
@@ -82,9 +85,9 @@ class ProbeCallback(Adapter, Callback):
             else:
                 steps.end(TRAIN)
 
-    def _on_batch_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    def _on_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *args: Any, **kwargs: Any) -> None:
         if steps := self._attached:
-            steps.batch_started(_stage(trainer))
+            steps.batch_started(_stage(trainer), None, batch)
 
     def _on_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         if steps := self._attached:
@@ -95,7 +98,7 @@ class ProbeCallback(Adapter, Callback):
             steps.end(_TUNE)
             steps.end_range("setup", "init")
             steps.start_range("epoch", _stage(trainer), trainer.current_epoch)
-            steps.timeline.note("epoch_start")
+            steps.epoch_started(trainer.train_dataloader if trainer.training else None)
 
     def _on_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if steps := self._attached:
@@ -117,9 +120,3 @@ class ProbeCallback(Adapter, Callback):
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: Any) -> None:
         mark("load", domain="checkpoint")
-
-    def add_to(self, trainer: Any) -> None:
-        """Unless the Trainer has a ProbeCallback of the user's."""
-        ours = [callback for callback in trainer.callbacks if isinstance(callback, ProbeCallback)]
-        if all(callback._follows for callback in ours):
-            trainer.callbacks = [self, *(callback for callback in trainer.callbacks if callback not in ours)]

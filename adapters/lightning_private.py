@@ -1,12 +1,18 @@
 """The private parts of Lightning that we rely on."""
 
+import importlib
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
-from torchprobe.common.patches import Handle
+from torch.compiler import is_dynamo_compiling
+
+from torchprobe.common.patches import Handle, Wrap
+from torchprobe.common.torch_private import never_compiled, transparent_wrapper
 from torchprobe.log import warn_of_failure
+
+HookChooser = Callable[[Any, str], Callable[..., None] | None]
 
 
 def logger_step(trainer: Any) -> int | None:
@@ -24,6 +30,52 @@ def is_accumulating(trainer: Any) -> bool:
 
 def trainer_of(profiler: Any) -> Any:
     return profiler._lightning_module.trainer
+
+
+def package_of(trainer: Any) -> str:
+    module = next(kind.__module__ for kind in type(trainer).__mro__ if kind.__module__.endswith(".trainer.trainer"))
+    return module.removesuffix(".trainer.trainer")
+
+
+def tuner_among(callbacks: list[Any]) -> Any:
+    """A tuner replaces `trainer.callbacks` while it works, so it is missing from there for just that long."""
+    names = {"LearningRateFinder", "BatchSizeFinder"}
+    return next((one for one in callbacks if any(kind.__name__ in names for kind in type(one).__mro__)), None)
+
+
+def before_callback_hooks(handle: Handle, package: str, hook_for: HookChooser) -> None:
+    """Each time that a Trainer calls its callbacks, first call the hook that `hook_for(trainer, name)` gives."""
+    calls = importlib.import_module(f"{package}.trainer.call")
+    handle.patch(calls, "_call_callback_hooks", _calling_first(hook_for, None))
+    for name in ("on_save_checkpoint", "on_load_checkpoint"):
+        handle.patch(calls, f"_call_callbacks_{name}", _calling_first(hook_for, name))
+
+
+@cache
+def _calling_first(hook_for: HookChooser, only_name: str | None) -> Wrap:
+    def wrap(original: Callable[..., None]) -> Callable[..., None]:
+        @transparent_wrapper
+        def wrapper(trainer: Any, *args: Any, **kwargs: Any) -> None:
+            if not is_dynamo_compiling():
+                call_hook(trainer, args, kwargs)
+            original(trainer, *args, **kwargs)
+
+        return wrapper
+
+    @never_compiled
+    def call_hook(trainer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        name, args = (only_name, args) if only_name else (args[0], args[1:])
+        # The end of an epoch comes twice: for the callbacks that monitor a metric, and first for the others.
+        if (hook := hook_for(trainer, name)) and not kwargs.get("monitoring_callbacks"):
+            keywords = (
+                {key: value for key, value in kwargs.items() if key != "monitoring_callbacks"} if kwargs else kwargs
+            )
+            try:
+                hook(trainer, trainer.lightning_module, *args, **keywords)
+            except Exception as error:
+                warn_of_failure("following the Trainer", error)
+
+    return wrap
 
 
 def _call_first(callback: Callable[[], None], original: Callable[[], None]) -> None:

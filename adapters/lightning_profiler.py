@@ -11,13 +11,13 @@ from torch.compiler import is_dynamo_compiling
 from torchprobe.adapters.lightning_bases import Profiler
 from torchprobe.adapters.lightning_callback import ProbeCallback
 from torchprobe.adapters.lightning_private import trainer_of
+from torchprobe.adapters.lightning_unlisted import add_unlisted
 
 from torchprobe.common.torch_private import never_compiled
-from torchprobe.events import MAX_SPAN_NAMES
+from torchprobe.events import MAX_SPAN_NAMES, add_span
 from torchprobe.log import harmless
 from torchprobe.recording.blocks import Manager
 from torchprobe.recording.spans import span
-from torchprobe.recording.timeline import add_span
 
 _Open = list[tuple["_Action", Callable[..., Any], int]]
 
@@ -66,7 +66,7 @@ class ProbeProfiler(Profiler):
         super().setup(stage, local_rank, log_dir)
         self._totals.clear()
         with harmless("adding a ProbeCallback"):
-            self.callback.add_to(trainer_of(self))
+            add_unlisted(trainer_of(self), self.callback)
 
     @never_compiled
     def profile(self, action_name: str) -> Manager:

@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from torchprobe.options import Nsight as Nsight
     from torchprobe.options import Trace as Trace
     from torchprobe.probe import Probe as Probe
+    from torchprobe.probe import step as step
     from torchprobe.recording.spans import mark as mark
     from torchprobe.recording.spans import span as span
     from torchprobe.recording.stepping import count as count
-    from torchprobe.recording.stepping import step as step
 
 # Loaded on first use, so that the command line and the reports never import torch.
 _HOMES = {
@@ -33,7 +33,7 @@ _HOMES = {
     "mark": "recording.spans",
     "relaunch_under_nsys": "launch.supervisor",
     "span": "recording.spans",
-    "step": "recording.stepping",
+    "step": "probe",
     "watch_oom": "memory.watch",
 }
 
@@ -53,6 +53,10 @@ if not TYPE_CHECKING:
 
     def _load(name: str) -> Any:
         return getattr(import_module(f"torchprobe.{_HOMES[name]}"), name)
+
+    def load_ipython_extension(shell: Any) -> None:
+        """`%load_ext torchprobe` adds the cell magic `%%torchprobe`."""
+        import_module("torchprobe.launch.notebook").load_ipython_extension(shell)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *_HOMES})

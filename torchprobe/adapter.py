@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
+from torchprobe.hooked_steps import HookedSteps
 from torchprobe.hooks.finder import StepFinder
 from torchprobe.probe import Probe
 from torchprobe.recording.state import now
@@ -12,7 +13,10 @@ Self = TypeVar("Self", bound="Adapter")
 
 
 class Adapter:
-    """Takes the options of `tp.Probe`. What lasts only while it is attached is left out of its copies."""
+    """The base of a framework's adapter. It takes the options of `tp.Probe`, and survives pickle.
+
+    What lasts only while it is attached is left out of its copies.
+    """
 
     _follows = False
     _attached: Any = None
@@ -30,12 +34,24 @@ class Adapter:
         adapter._follows = True
         return adapter
 
+    @property
+    def steps(self) -> HookedSteps | None:
+        """What the hooks drive between `attach_steps` and `close`. It is None if the Probe is disabled."""
+        return self._attached if isinstance(self._attached, HookedSteps) else None
+
     def attach(self, rank: int, world_size: int, loggers: Iterable[Any] = ()) -> Timeline | None:
         """Start the Probe. Returns None if it is disabled."""
         self._detach()
-        now.mark_steps()
-        probe = now.probes[-1] if self._follows and now.probes else self.probe
+        now.steps_are_marked = True
+        now.active.end_guessed_steps()
+        probe: Probe = now.probes[-1] if self._follows and now.probes else self.probe
         return probe.start(rank=(rank, world_size), loggers=loggers).timeline
+
+    def attach_steps(self, rank: int, world_size: int, loggers: Iterable[Any] = ()) -> HookedSteps | None:
+        """Start the Probe, and return `steps`."""
+        if timeline := self.attach(rank, world_size, loggers):
+            self._attached = HookedSteps(timeline)
+        return self.steps
 
     def close(self, error: BaseException | None = None) -> None:
         """Close the Probe now, not at exit."""
@@ -51,7 +67,7 @@ class Adapter:
 
 
 class GuessingAdapter(Adapter):
-    """For a framework with too few hooks to go by."""
+    """For a framework with too few hooks to go by. It infers the steps as `torchprobe run` does."""
 
     _attached: StepFinder | None = None
     _framework_ends_steps = False

@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,9 @@ DISK = "disk"
 _DISK_FAULTS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS, errno.EACCES}
 _DISK_FAULTS |= {errno.ENOENT, errno.ENOTDIR}
 
+GPU_HAS_FAILED = re.compile(
+    "device-side assert|illegal (memory access|instruction)|launch (failure|timed out)|misaligned address|ECC error"
+)
 _MAX_REMEMBERED = 1000
 _warned: set[str] = set()
 
@@ -58,6 +62,10 @@ def let_signals_through(error: BaseException) -> None:
 def warn_of_failure(action: str, error: BaseException, topic: str | None = None) -> None:
     """Give one warning for each `action`, or for each `topic` where several actions fail for one reason."""
     let_signals_through(error)
+    if isinstance(error, RuntimeError) and GPU_HAS_FAILED.search(str(error)):
+        # After such an error every CUDA call fails, ours included, and the job is about to see it too.
+        warn_once(f"the GPU has failed in the job's earlier work ({str(error).splitlines()[0]}).", "the GPU")
+        return
     if not topic and isinstance(error, OSError) and error.errno in _DISK_FAULTS:
         topic = DISK
     warn_once(f"{action} failed ({type(error).__name__}: {error}). Training goes on.", topic or action)

@@ -4,14 +4,14 @@ from hypothesis import strategies as st
 
 from torchprobe.errors import OptionError
 from torchprobe.events import Step
-from torchprobe.recording.windows import Windows
+from torchprobe.recording.windows import DueSteps
 from torchprobe.schedule import MAX_LENGTH, parse_schedule
 
 HORIZON = 120
 
 
 def chosen(schedule, stage="train", horizon=HORIZON):
-    windows = Windows("capture", parse_schedule(schedule))
+    windows = DueSteps("capture", parse_schedule(schedule))
     return [number for number in range(horizon) if windows.wants(Step(stage, number))]
 
 
@@ -46,7 +46,7 @@ def test_a_stage_applies_to_its_own_part():
 def test_a_timer_chooses_one_step_per_interval(monkeypatch):
     clock = [0.0]
     monkeypatch.setattr("torchprobe.recording.windows.time.monotonic", lambda: clock[0])
-    windows, due = Windows("stats", parse_schedule("every 30min")), []
+    windows, due = DueSteps("stats", parse_schedule("every 30min")), []
     for number in range(10):
         clock[0] = number * 600.0
         due += [number] * (windows.wants(Step("train", number)) and windows.wants(Step("train", number)))
@@ -89,7 +89,7 @@ def test_schedules_agree_with_a_naive_model(pieces, start, stop):
     text = ",".join(text for text, _ in pieces)
     assert chosen(text) == sorted(number for number in set().union(*(s for _, s in pieces)) if number < HORIZON)
     for steps, (_, numbers) in zip(parse_schedule(text).steps, pieces, strict=True):
-        assert steps.meets(range(start, stop)) == bool(numbers & set(range(start, stop)))
+        assert (steps.first_from(start) in range(start, stop)) == bool(numbers & set(range(start, stop)))
 
 
 WORDS = ["every", "slow", "never", "val", "min", "h", "steps", ":", "-", ",", " ", "_", ".", "0", "7", "9" * 30, "\n"]

@@ -10,7 +10,8 @@ from support import nvtx_ranges, rows, script, torchprobe
 
 import torchprobe as tp
 from torchprobe.errors import OptionError
-from torchprobe.recording import spans, timeline
+from torchprobe.events import MAX_SPAN_NAMES
+from torchprobe.recording import spans
 
 
 def spans_of(work):
@@ -116,8 +117,8 @@ def test_names_that_never_repeat_stay_bounded():
                 pass
 
     totals = spans_of(work)
-    assert len(totals) == timeline.MAX_SPAN_NAMES + 1 and sum(count for count, _ in totals.values()) == 120_000
-    assert len(spans._cache) <= 50_000
+    assert len(totals) == MAX_SPAN_NAMES + 1 and sum(count for count, _ in totals.values()) == 120_000
+    assert len(spans._cache) <= MAX_SPAN_NAMES
 
 
 @pytest.mark.nsys

@@ -14,7 +14,7 @@ from loops import Diary
 from support import python, rows, script
 
 import torchprobe as tp
-from torchprobe.recording import spans, timeline
+from torchprobe.recording import span_kinds, timeline
 from torchprobe.recording.state import now
 from torchprobe.recording.windows import WindowListener
 
@@ -23,7 +23,7 @@ from torchprobe.recording.windows import WindowListener
 def clock(monkeypatch):
     """Time moves only when a test calls this."""
     ticks = [0]
-    for module in (timeline, spans):
+    for module in (timeline, span_kinds):
         monkeypatch.setattr(module, "perf_counter_ns", lambda: ticks[0])
     return lambda ns: ticks.__setitem__(0, ticks[0] + ns)
 

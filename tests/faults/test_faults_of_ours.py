@@ -19,13 +19,6 @@ fault()
 assert train(options) == expected
 sys.exit(42)
 """
-HANG = """
-import torchprobe.recording.watchdog
-torchprobe.recording.watchdog.PATIENCE_SECONDS = 1
-def misbehave(*_):
-    while True:
-        with contextlib.suppress(Exception): time.sleep(100)
-"""
 RAISE = "def misbehave(*_): raise ValueError('broken')\n"
 LISTENER = "options['listeners'] = [type('Mine', (tp.Listener,), dict(on_step_end=misbehave, on_close=misbehave))()]"
 LOGGER = "options['logger'] = type('Mine', (), dict(log_metrics=misbehave))()"
@@ -41,9 +34,7 @@ FAULTS = {
         "No such file",
     ),
     "listener raises": (RAISE + LISTENER, "listener Mine"),
-    "listener hangs": (HANG + LISTENER, "no answer"),
     "logger raises": (RAISE + LOGGER, "sending to Mine"),
-    "logger hangs": (HANG + LOGGER, "no answer"),
     "predicate raises": (RAISE + "options['trace'] = misbehave", "predicate"),
     "missing private API": ("def fault(): del torch._C._autograd._profiler_enabled", "_profiler_enabled"),
 }

@@ -11,7 +11,7 @@ from types import CodeType, FrameType
 
 def raised_by_signal_handler(error: BaseException) -> BaseException | None:
     """The handler's exception, if `error` is one, or is a library's reaction to one."""
-    installed = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
+    installed = {code_of(signal.getsignal(number)) for number in signal.valid_signals()}
     ours = {frame for frame, _ in traceback.walk_tb(error.__traceback__)}
     link: BaseException | None = error
     while link is not None:
@@ -28,7 +28,7 @@ def _runs_inside(frame: FrameType, outer: set[FrameType]) -> bool:
     return any(caller in outer for caller, _ in traceback.walk_stack(frame))
 
 
-def _code_of(handler: object) -> CodeType | None:
+def code_of(handler: object) -> CodeType | None:
     function = handler.__func__ if inspect.ismethod(handler) else handler
     return function.__code__ if inspect.isfunction(function) else None
 

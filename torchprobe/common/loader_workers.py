@@ -23,7 +23,7 @@ def call_in_workers(handle: Handle, function: Callable[..., object], *arguments:
 
     Turn `after_fork` off for a patch, which a forked worker inherits and only a spawned one has to make again.
     """
-    with ignoring(pickle.PicklingError, AttributeError):  # a local class cannot be in a spawned worker either
+    with ignoring(pickle.PicklingError, AttributeError, TypeError):  # such as a local class, or a module
         pickle.dumps(arguments)
         key = object()
         _calls[key] = _Call(function, arguments, after_fork)

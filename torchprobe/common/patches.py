@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -43,25 +45,30 @@ class _Patch:
 _patches: dict[tuple[int, str, Wrap], _Patch] = {}
 
 
+_patching = threading.RLock()
+os.register_at_fork(after_in_child=_patching._at_fork_reinit)  # type: ignore[attr-defined]
+
+
 def _release(key: tuple[int, str, Wrap]) -> None:
-    _patches[key].users -= 1
-    for other_key, patch in reversed(list(_patches.items())):
-        if not patch.users and patch.undo():
-            del _patches[other_key]
+    with _patching:
+        _patches[key].users -= 1
+        for other_key, patch in reversed(list(_patches.items())):
+            if not patch.users and patch.undo():
+                _patches.pop(other_key, None)
 
 
 class Handle:
     """Undoes a set of patches and hooks. A copy of it is inert."""
 
     def __init__(self) -> None:
-        self._undo = ExitStack()
+        self._undo: list[Callable[[], object]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Handle, ()
 
     def patch(self, owner: Any, name: str, wrap: Wrap) -> None:
         """Replace `owner.name` with `wrap(owner.name)`, unless that same `wrap` already has."""
-        with harmless(f"hooking {name}"):
+        with _patching, harmless(f"hooking {name}"):
             key = id(owner), name, wrap
             if key not in _patches:
                 _patches[key] = _Patch(owner, name, wrap)
@@ -69,10 +76,14 @@ class Handle:
             self.on_remove(_release, key)
 
     def on_remove(self, function: Callable[..., Any], *args: Any) -> None:
-        self._undo.callback(function, *args)
+        self._undo.append(functools.partial(function, *args))
 
     def remove(self) -> None:
-        self._undo.close()
+        """Undo them all, the latest first. Another thread may do so at the same time."""
+        undo, self._undo = self._undo, []
+        with ExitStack() as stack:
+            for step in undo:
+                stack.callback(step)
 
     def __enter__(self) -> Handle:
         return self

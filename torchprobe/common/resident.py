@@ -2,13 +2,14 @@
 
 import mmap
 import os
-from contextlib import suppress
 from functools import cache
+
+from torchprobe.log import ignoring
 
 
 @cache
 def _statm(pid: int) -> int | None:
-    with suppress(OSError):
+    with ignoring(OSError):
         return os.open("/proc/self/statm", os.O_RDONLY)
     return None
 

@@ -1,5 +1,6 @@
 """The private parts of torch that the core relies on. Those of the allocator are in `torchprobe.memory`."""
 
+import gc
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -39,6 +40,58 @@ def frames_compiled() -> int:
     return getattr(sys.modules.get("torch._dynamo.utils"), "curr_frame", 0)
 
 
+def call_as_cuda_starts(callback: Callable[[], None]) -> None:
+    torch.cuda._lazy_call(callback)
+
+
+def current_stream_id(device: int) -> int:
+    """Ten times cheaper than making a `Stream`."""
+    return torch._C._cuda_getCurrentStream(device)[0]
+
+
+# The C functions beneath `torch.cuda.is_current_stream_capturing` and `Event.record`. A build without CUDA has neither.
+is_capturing_graph: Callable[[], bool] = getattr(torch._C, "_cuda_isCurrentStreamCapturing", bool)
+record_event: Callable[[Any, Any], None] = getattr(torch._C._CudaEventBase, "record", torch.cuda.Event.record)
+
+
+def shape_without_overrides(tensor: torch.Tensor) -> torch.Size:
+    """A tensor subclass or a function mode would otherwise see the question."""
+    with torch._C.DisableTorchFunction():
+        return tensor.shape
+
+
+def gradient_state(leaf: torch.Tensor) -> tuple[int, int | None, int]:
+    """The count of in-place changes to a parameter, the identity of its gradient, and that gradient's count."""
+    with torch._C.DisableTorchFunction():
+        gradient = leaf.grad
+        return (leaf._version, None, 0) if gradient is None else (leaf._version, id(gradient), gradient._version)
+
+
+def live_optimizers() -> list[Any]:
+    """Building an optimizer marks its class, so the heap is searched only where there is one to find.
+
+    Asking only for what refers to those classes keeps away from objects that another thread is still building.
+    """
+    kinds: list[Any] = [torch.optim.Optimizer]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    built = [kind for kind in kinds if getattr(vars(kind).get("step"), "hooked", False)]
+    built = [kind for kind in kinds if issubclass(kind, tuple(built))]
+    found = gc.get_referrers(*built) if built else ()
+    return [one for one in found if issubclass(type(one), torch.optim.Optimizer) and "param_groups" in vars(one)]
+
+
+def has_parameters(module: torch.nn.Module, trainable: bool = False) -> bool:
+    """As `any(module.parameters())`, without a method that the user may have overridden."""
+    attributes = vars(module)
+    own = (one for one in attributes.get("_parameters", {}).values() if one is not None)
+    inner = (one for one in attributes.get("_modules", {}).values() if one is not None)
+    with torch._C.DisableTorchFunction():
+        return any(one.requires_grad or not trainable for one in own) or any(
+            has_parameters(one, trainable) for one in inner
+        )
+
+
 def profiler_is_running() -> bool:
     """Whether `torch.profiler` or `emit_nvtx` is on. A thread can have only one of them."""
     return torch._C._autograd._profiler_enabled()
@@ -49,14 +102,25 @@ def loader_position(iterator: Any) -> tuple[object, int]:
     return iterator._dataset, iterator._num_yielded
 
 
-def loader_length(iterator: Any) -> int | None:
-    """The batches in a pass, where that is certain."""
-    if isinstance(iterator._dataset, torch.utils.data.IterableDataset):
-        return None
-    try:
-        return len(iterator)
-    except (TypeError, NotImplementedError):
-        return None
+def loader_batch_sampler(iterator: Any) -> object:
+    return iterator._index_sampler
+
+
+def loader_settings(source: object) -> dict[str, Any]:
+    """Those of a DataLoader or its iterator that bear on its speed. Empty for anything else."""
+    if issubclass(type(source), torch.utils.data.DataLoader):
+        found = vars(source)
+        batches = found.get("batch_sampler")
+    elif issubclass(type(source), torch.utils.data.dataloader._BaseDataLoaderIter):
+        found = {name.lstrip("_"): value for name, value in vars(source).items()}
+        batches = found.get("index_sampler")
+    else:
+        return {}
+    settings = {
+        name: found.get(name) for name in ("num_workers", "persistent_workers", "pin_memory", "prefetch_factor")
+    }
+    settings["batch_size"] = vars(batches)["batch_size"] if type(batches) is torch.utils.data.BatchSampler else None
+    return {name: value if type(value) in (int, bool) else None for name, value in settings.items()}
 
 
 PROFILER_ENTRY_POINTS = (
@@ -65,6 +129,11 @@ PROFILER_ENTRY_POINTS = (
     "autograd.profiler.emit_itt.__enter__",
 )
 """Each way of starting a profiler goes through one of these first."""
+
+# The public functions above these stay as they are, so that they still pickle, script and compare as the originals.
+RUN_BACKWARD = "autograd._engine_run_backward"
+OPEN_CHECKPOINT = "serialization._open_zipfile_writer"
+OPTIMIZER_BUILT = "optim.Optimizer._patch_step_function"
 
 LOADER_WORKER_MAIN = "utils.data._utils.worker._worker_loop"
 LOADER_FETCHER_INIT = "utils.data._utils.fetch._BaseDatasetFetcher.__init__"

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import functools
 import inspect
-import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
+from torchprobe.common.dropped import when_dropped
 from torchprobe.common.loader_workers import call_in_workers
 from torchprobe.common.patches import Handle, Wrap
 from torchprobe.common.torch_private import transparent_wrapper
 from torchprobe.errors import OptionError
+from torchprobe.log import ignoring
 from torchprobe.recording.spans import span
 
 # For each patched method, the handles that want ranges, with the id of their object, or None for every object.
@@ -53,7 +53,7 @@ def annotate_methods(target: Any, methods: tuple[str, ...], domain: str | None =
         _wanted[owner, method][handle] = None if target is owner else id(target)
         handle.on_remove(_wanted[owner, method].pop, handle)
     if target is not owner:
-        with suppress(TypeError):  # it has __slots__
-            handle.on_remove(weakref.finalize(target, handle.remove).detach)
+        with ignoring(TypeError):  # it has __slots__
+            handle.on_remove(when_dropped(target, handle.remove))
     call_in_workers(handle, annotate_methods, owner, methods, domain, after_fork=False)
     return handle

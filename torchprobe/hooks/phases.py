@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
+from functools import partial
 from threading import get_ident
 from typing import Any
 
 import torch
 
+from torchprobe.common.dropped import when_dropped
 from torchprobe.common.patches import Handle
-from torchprobe.hooks.torch_calls import hook_calls, hook_updates, inside
-from torchprobe.recording.spans import Span, span
+from torchprobe.hooks.torch_calls import for_module_calls, hook_backward, hook_calls, hook_updates, inside
+from torchprobe.recording.span_kinds import Span
+from torchprobe.recording.spans import BACKWARD, FORWARD, OPTIMIZER, span
 from torchprobe.recording.state import now
 
 # By id, so that a copy is not watched, and an entry goes when its object does.
@@ -20,51 +23,68 @@ _layers: dict[int, Span] = {}
 
 
 def _phase() -> str | None:
-    step = now.timeline and now.timeline.step
+    step = now.active.step
     return step.phase if step else None
 
 
 def _forward(module: object) -> Span | None:
     # A forward pass inside backward is activation checkpointing at work.
-    return span("forward") if id(module) in _models and _phase() in (None, "optimizer") else None
+    return FORWARD if id(module) in _models and _phase() in (None, OPTIMIZER.name) else None
 
 
-def _backward(_: object) -> Span | None:
-    return span("backward") if _models and _phase() != "backward" else None
+def _backward(_: object, keywords: dict[str, Any]) -> Span | None:
+    return BACKWARD if _models and keywords.get("accumulate_grad") and _phase() != BACKWARD.name else None
 
 
 def _layer(module: object) -> Span | None:
     return _layers.get(id(module))
 
 
-_FORWARD, _BACKWARD, _LAYER = inside(_forward), inside(_backward), inside(_layer)
+_FORWARD, _BACKWARD = inside(_forward), inside(_backward, pass_keywords=True)
+_LAYER = for_module_calls(inside(_layer))
 
 
 def mark_phases(model: torch.nn.Module, optimizers: Iterable[Any], layers: bool) -> Handle:
     if earlier := _models.get(id(model)):
         earlier.remove()
     handle = _models[id(model)] = Handle()
-    handle.on_remove(_models.pop, id(model))
-    handle.on_remove(weakref.finalize(model, handle.remove).detach)
+    forget_with(handle, model, _models)
+    handle.on_remove(when_dropped(model, handle.remove))
     hook_calls(handle, type(model), _FORWARD)
-    handle.patch(torch.autograd, "backward", _BACKWARD)
-    _mark_updates(handle, weakref.WeakSet(optimizers))
+    hook_backward(handle, _BACKWARD)
+    _mark_updates(handle, optimizers)
     if layers:
         handle.patch(torch.nn.Module, "__call__", _LAYER)
-        for path, layer in model.named_modules():
+        for path, layer in torch.nn.Module.named_modules(model):
             if path:
                 _layers[id(layer)] = span(path, category="layer")
-                handle.on_remove(weakref.finalize(layer, _layers.pop, id(layer), None))
+                forget_with(handle, layer, _layers)
     return handle
 
 
-def _mark_updates(handle: Handle, optimizers: weakref.WeakSet[Any]) -> None:
-    def switch_to(phase: Span | None, optimizer: object) -> None:
-        if now.timeline and get_ident() == now.thread and optimizer in optimizers:
-            now.timeline.switch_phase(now.timeline.step, phase)
+def forget_with(handle: Handle, target: object, table: dict[int, Any]) -> None:
+    """Take the entry for `id(target)` out when the handle is removed or the target goes, before its id is reused."""
+    key, entry = id(target), table[id(target)]
+    reference = weakref.ref(target, partial(table.pop, key))  # a C function, so no Python runs in a finalizer
+    handle.on_remove(lambda: reference() is not None and table.get(key) is entry and table.pop(key))
+
+
+def _mark_updates(handle: Handle, optimizers: Iterable[Any]) -> None:
+    chosen = [weakref.ref(optimizer) for optimizer in optimizers]
+
+    def is_chosen(optimizer: object) -> bool:
+        return get_ident() == now.active.thread and any([one() is optimizer for one in chosen])  # noqa: C419
 
     def before(optimizer: object) -> None:
-        if _phase() != "optimizer":
-            switch_to(span("optimizer"), optimizer)
+        step = now.active.step
+        if step and step.phase != OPTIMIZER.name and is_chosen(optimizer):
+            OPTIMIZER.open()
+            opened_in[:] = [id(step)]
 
-    hook_updates(handle, before, lambda optimizer: switch_to(None, optimizer))
+    def after(optimizer: object) -> None:
+        if opened_in == [id(now.active.step)] and is_chosen(optimizer):
+            opened_in.clear()
+            OPTIMIZER.close()
+
+    opened_in: list[int] = []
+    hook_updates(handle, before, after)

@@ -5,11 +5,12 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from wrapt import register_post_import_hook
+from wrapt import ObjectProxy, register_post_import_hook
 
 from torchprobe.common.loader_workers import call_in_workers
 from torchprobe.common.patches import Handle
 from torchprobe.common.torch_private import LOADER_FETCHER_INIT, LOADER_NEXT_INDEX, locate
+from torchprobe.events import Listener, Run
 from torchprobe.hooks.annotations import annotate_methods
 from torchprobe.hooks.torch_calls import hook_calls, inside
 from torchprobe.log import harmless
@@ -20,18 +21,20 @@ _SAMPLING = ("sample_from_nodes", "sample_from_edges")
 _SAMPLER_RANGE = inside(lambda _: span("sampler"))
 
 
-class _RangedDataset:
-    """Stands in for the dataset inside one fetcher, so that the user's own object is left alone."""
+class _RangedDataset(ObjectProxy):  # type: ignore[type-arg, unused-ignore]
+    """Stands in for the dataset inside one fetcher, so that the user's own object is left alone.
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-        self._span = span(f"{type(dataset).__name__}.__getitem__")
-        if fetch_many := getattr(dataset, "__getitems__", None):
-            self.__getitems__ = span(f"{type(dataset).__name__}.__getitems__")(fetch_many)
+    It shows all that the dataset has, since a loader may look for more than samples there, such as its state.
+    """
 
     def __getitem__(self, index: Any) -> Any:
-        with self._span:
-            return self._dataset[index]
+        with span(f"{type(self.__wrapped__).__name__}.__getitem__"):
+            return self.__wrapped__[index]
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self.__wrapped__, name)
+        is_ranged = name == "__getitems__" and callable(found)
+        return span(f"{type(self.__wrapped__).__name__}.__getitems__")(found) if is_ranged else found
 
 
 def _fetcher_with_ranges(init: Callable[..., None]) -> Callable[..., None]:
@@ -40,7 +43,7 @@ def _fetcher_with_ranges(init: Callable[..., None]) -> Callable[..., None]:
             with span("collate_fn"):
                 return collate_fn(samples)
 
-        ranged = dataset if isinstance(dataset, torch.utils.data.IterableDataset) else _RangedDataset(dataset)
+        ranged = dataset if issubclass(type(dataset), torch.utils.data.IterableDataset) else _RangedDataset(dataset)
         init(fetcher, ranged, auto_collation, collate, *args, **kwargs)
 
     return wrapper
@@ -68,3 +71,13 @@ def add_ready_made_ranges() -> Handle:
 
     register_post_import_hook(annotate_geometric, "torch_geometric")
     return handle
+
+
+class ReadyMadeRanges(Listener):
+    """Keeps these ranges on while the Probe runs."""
+
+    def on_start(self, run: Run) -> None:
+        self._handle = add_ready_made_ranges()
+
+    def on_close(self) -> None:
+        self._handle.remove()

@@ -61,15 +61,7 @@ class Attachment:
             self.loop = watch_unmarked_loop(may_have_no_steps)
 
     def _give_trainers_a_callback(self, adapter: str, module: ModuleType) -> None:
-        def wrap(init: Callable[..., None]) -> Callable[..., None]:
-            def wrapper(trainer: Any, *args: Any, **kwargs: Any) -> None:
-                init(trainer, *args, **kwargs)
-                with harmless("attaching to the Trainer"):
-                    import_module(f"torchprobe.adapters.{adapter}").ProbeCallback.following().add_to(trainer)
-
-            return wrapper
-
-        self.patches.patch(module.Trainer, "__init__", wrap)
+        import_module(f"torchprobe.adapters.{adapter}").follow_every_trainer(self.patches, module)
 
 
 def attach(flags: dict[str, str], job: ranks.Job, relaunch: list[str], is_worker: bool = False) -> None:

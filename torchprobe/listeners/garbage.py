@@ -1,34 +1,34 @@
-"""Shows Python's garbage collections as ranges, and adds their time to the step."""
+"""Shows Python's garbage collections as NVTX ranges, in the domain of the step that they interrupt."""
 
-import gc
-from collections.abc import Callable
-from time import perf_counter_ns
+from itertools import repeat
+from operator import itemgetter, methodcaller
+from typing import Any
 
-from torchprobe.common.torch_private import never_compiled
-from torchprobe.events import Listener
-from torchprobe.recording.ranges import start_range
-from torchprobe.recording.run import Run
+from torchprobe.common.patches import Handle
+from torchprobe.events import Listener, Run, Step
+from torchprobe.recording.pauses import GC, around_collections
+from torchprobe.recording.spans import span
 from torchprobe.recording.state import now
 
+_SILENCE = int, int
 
-class GarbageCollections(Listener):
+
+class GarbageRanges(Listener):
     def on_start(self, run: Run) -> None:
-        self._timeline = run.timeline
-        self._start_ns = 0
-        self._end_range: Callable[[], None] | None = None
-        gc.callbacks.append(self._on_collection)
+        self._push_and_pop: list[Any] = list(_SILENCE)
+        self._handle = Handle()
+        at_start, at_stop = (
+            (methodcaller("__call__"), map(itemgetter(at), repeat(self._push_and_pop))) for at in (0, 1)
+        )
+        around_collections(self._handle, at_start, at_stop)
+        self._handle.on_remove(now.watch(self._follow_the_domain))
 
-    @never_compiled
-    def _on_collection(self, moment: str, details: dict[str, int]) -> None:
-        if moment == "start":
-            self._start_ns = perf_counter_ns() if now.timeline is self._timeline else 0
-            if self._start_ns and now.emitting:
-                self._end_range = start_range(now.domain, "gc", payload=details["generation"])
-        elif self._start_ns:
-            self._timeline.note("gc_ns", perf_counter_ns() - self._start_ns)
-            if self._end_range:
-                self._end_range()
-                self._end_range = None
+    def _follow_the_domain(self, step: Step | None = None) -> None:
+        self._push_and_pop[:] = span(GC).range_calls(now.domain) if now.emitting else _SILENCE
+
+    on_step_start = on_step_end = _follow_the_domain
 
     def on_close(self) -> None:
-        gc.callbacks.remove(self._on_collection)
+        self._handle.remove()
+
+    on_fork = on_close

@@ -1,17 +1,20 @@
 """A GPU's utilisation, power and temperature."""
 
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Any
 
 import pynvml
 
+from torchprobe.log import ignoring
+
 NvmlError = pynvml.NVMLError
 
-_FIGURES = {
-    "gpu_utilization_percent": lambda gpu: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu,
-    "gpu_power_watts": lambda gpu: pynvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
-    "gpu_temperature_celsius": lambda gpu: pynvml.nvmlDeviceGetTemperature(gpu, pynvml.NVML_TEMPERATURE_GPU),
-}
+_FIGURES: tuple[tuple[str, Callable[[Any], float]], ...] = (
+    ("gpu_utilization_percent", lambda gpu: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu),
+    ("gpu_power_watts", lambda gpu: pynvml.nvmlDeviceGetPowerUsage(gpu) / 1000),
+    ("gpu_temperature_celsius", lambda gpu: pynvml.nvmlDeviceGetTemperature(gpu, pynvml.NVML_TEMPERATURE_GPU)),
+    ("gpu_temperature_celsius", lambda gpu: pynvml.nvmlDeviceGetTemperatureV(gpu, pynvml.NVML_TEMPERATURE_GPU)),
+)
 
 
 def find_gpu(uuid: str) -> Any:
@@ -25,8 +28,8 @@ def find_gpu(uuid: str) -> Any:
 
 def read_figures(gpu: Any) -> dict[str, float]:
     """Those that this GPU supports."""
-    figures = {}
-    for name, read in _FIGURES.items():
-        with suppress(pynvml.NVMLError):
-            figures[name] = read(gpu)
+    figures: dict[str, float] = {}
+    for name, read in _FIGURES:
+        with ignoring(pynvml.NVMLError, AttributeError):  # newer and older drivers each lack some functions
+            figures[name] = figures[name] if name in figures else read(gpu)
     return figures

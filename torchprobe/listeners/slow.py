@@ -3,9 +3,8 @@
 import statistics
 from collections import defaultdict, deque
 
-from torchprobe.events import Listener, Step
+from torchprobe.events import Event, Listener, Run, Step
 from torchprobe.log import say
-from torchprobe.recording.run import Run
 
 MAX_WINDOWS = 3
 WINDOW_STEPS = {"capture": 3, "trace": 3, "snapshot": 1, "stats": 3}
@@ -13,10 +12,10 @@ _WARM_UP_STEPS = 3
 _MIN_HISTORY, _HISTORY = 5, 50
 _SLOW_FACTOR = 3
 _MIN_EXCESS_NS = 100_000_000
-_ROUTINE_EVENTS = frozenset(("window", "checkpoint", "epoch_start", "nested", "error"))
+_ROUTINE_EVENTS = frozenset((Event.WINDOW, Event.CHECKPOINT, Event.EPOCH_START, Event.NESTED, Event.ERROR))
 
 
-class SlowSteps(Listener):
+class SlowStepWindows(Listener):
     def on_start(self, run: Run) -> None:
         self._run = run
         self._left = dict.fromkeys(WINDOW_STEPS, MAX_WINDOWS)

@@ -3,9 +3,8 @@
 import json
 import time
 
-from torchprobe.events import TRAIN, Listener
+from torchprobe.events import TRAIN, Listener, Run
 from torchprobe.log import warn_once
-from torchprobe.recording.run import Run
 from torchprobe.rundir.files import TRIGGERS_FOLDER
 
 
@@ -14,21 +13,23 @@ class Triggers(Listener):
         self._run = run
         self._started_us = time.time_ns() // 1000
         self._seen: set[str] = set()
-        run.on_tick.append(self._look)
+
+    def on_tick(self) -> None:
+        if self._run.claimed:
+            self._run.in_background(self._look)
 
     def _look(self) -> None:
         run = self._run
-        for path in run.directory.glob(f"{TRIGGERS_FOLDER}/[!.]*.json") if run.claimed else ():
+        for path in run.directory.glob(f"{TRIGGERS_FOLDER}/[!.]*.json"):
             if path.name in self._seen:
                 continue
             self._seen.add(path.name)
             request = json.loads(path.read_text())
             if request["made_us"] < self._started_us:  # meant for an earlier attempt
                 continue
-            if request["step"] < run.timeline.next_numbers.get(TRAIN, 0):
+            if request["step"] < run.next_number(TRAIN):
                 warn_once(f"a trigger for step {request['step']} came too late. Ask again, with a later --at.")
                 continue
             for kind in request["kinds"]:
-                run.windows(kind).request(
-                    TRAIN, int(request["step"]), 1 if kind == "snapshot" else int(request["steps"])
-                )
+                length = 1 if kind == "snapshot" else int(request["steps"])
+                run.windows(kind).request(TRAIN, int(request["step"]), length)

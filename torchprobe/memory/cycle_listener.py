@@ -8,10 +8,9 @@ from pathlib import Path
 import torch
 
 from torchprobe.common.units import format_bytes
-from torchprobe.events import Listener, Step
+from torchprobe.events import Listener, Run, Step
 from torchprobe.log import say
 from torchprobe.memory.cycles import Cycle, tensor_cycles
-from torchprobe.recording.run import Run
 from torchprobe.rundir.files import safe_name
 
 _FIRST_STEPS = 5

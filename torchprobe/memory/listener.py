@@ -6,7 +6,7 @@ from time import time_ns
 
 import torch
 
-from torchprobe.events import Listener, Step
+from torchprobe.events import Listener, Run, Step
 from torchprobe.log import harmless, warn_once
 from torchprobe.memory import allocator
 from torchprobe.memory.files import collector_paused, save_snapshot
@@ -15,7 +15,6 @@ from torchprobe.memory.journal import Journal
 from torchprobe.memory.oom import Watch, watches
 from torchprobe.memory.risk import Risk
 from torchprobe.options import Memory
-from torchprobe.recording.run import Run
 from torchprobe.rundir.files import safe_name
 
 
@@ -30,7 +29,7 @@ class MemoryWatcher(Listener):
     def _start(self) -> None:
         self._started = True
         listener = _DeviceMemory()
-        self._run.timeline.listeners.add(listener)
+        self._run.add_listener(listener)
         listener.on_start(self._run)
 
     def on_close(self) -> None:

@@ -7,14 +7,14 @@ import sys
 import torch
 
 from torchprobe.common.patches import Handle
-from torchprobe.events import Step
+from torchprobe.events import Run, Step
 from torchprobe.log import warn_once
+from torchprobe.nsight import booking
 from torchprobe.nsight.booking import wait_for_reports
 from torchprobe.nsight.session import current_session
 from torchprobe.nsight.window import window as nsight_window
 from torchprobe.recording.profiler_slot import run_in_slot
 from torchprobe.recording.ranges import profiler_attached
-from torchprobe.recording.run import Run
 from torchprobe.recording.state import now
 from torchprobe.recording.windows import Window, WindowListener
 
@@ -37,6 +37,9 @@ class CaptureWindows(WindowListener):
             command = _command_that_would_work(schedule.text)
             warn_once(f"`capture` is set, but no profiler is attached. This would work: {command}")
 
+    def next_step(self, stage: str, number: int) -> int:
+        return number if self._mutes_at_first_step else super().next_step(stage, number)
+
     def on_step_start(self, step: Step) -> None:
         # Ranks that share an nsys would show up in each other's windows. Loader workers, which have no steps, should.
         if self._mutes_at_first_step:
@@ -49,20 +52,19 @@ class CaptureWindows(WindowListener):
         nsight_window.open(window.label)
         settings = self.run.options.capture
         if (settings.emit_nvtx or settings.record_shapes) and self.run.device is not None:
-            with self.run.on_own_device():
-                emit_nvtx = torch.autograd.profiler.emit_nvtx(record_shapes=settings.record_shapes)
-                self._operator_ranges = run_in_slot("emit_nvtx", emit_nvtx)
+            emit_nvtx = torch.autograd.profiler.emit_nvtx(record_shapes=settings.record_shapes)
+            self._operator_ranges = run_in_slot("emit_nvtx", emit_nvtx, self.run.device)
 
     def extend(self, window: Window) -> None:
         nsight_window.relabel(window.label)
 
     def close(self, window: Window) -> None:
-        with self.run.on_own_device():  # emit_nvtx synchronises
-            self._operator_ranges.remove()
+        self._operator_ranges.remove()
         nsight_window.relabel(window.label)
         nsight_window.close()
 
     def on_close(self) -> None:
         super().on_close()
         now.mutes -= self._muting
+        booking.wait_for_reports()
         wait_for_reports()

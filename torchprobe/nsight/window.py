@@ -14,13 +14,13 @@ from torch.compiler import is_dynamo_compiling
 from torchprobe.common.gpu_wait import wait_for_gpu
 from torchprobe.common.patches import Handle
 from torchprobe.common.torch_private import never_compiled
+from torchprobe.events import Run
 from torchprobe.log import harmless, warn_once
 from torchprobe.nsight.booking import Booking
 from torchprobe.nsight.session import TRIGGER_DOMAIN, TRIGGER_RANGE, Report, Session, Share, current_session
 from torchprobe.nsight.termination import before_dying_of_sigterm
 from torchprobe.recording.blocks import Block, Function
 from torchprobe.recording.ranges import start_range
-from torchprobe.recording.run import Run
 from torchprobe.recording.state import now
 from torchprobe.rundir import ranks
 from torchprobe.rundir.files import RUNS_FOLDER

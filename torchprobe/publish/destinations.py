@@ -11,20 +11,32 @@ from pathlib import Path
 from typing import Any
 
 from torchprobe.errors import OptionError
+from torchprobe.log import warn_of_failure, warn_once
 
 SendMetrics = Callable[[dict[str, float], int], object]
 SendFile = Callable[[Path, str], object]
 """Takes the file, and the folder to put it in, such as `torchprobe/RUN/rank0`."""
 
+_MAX_NETWORK_ERRORS = 10
+_NO_REAL_CLIENT_HAS = "torchprobe_probes_for_a_dummy"
 _CREDENTIALS = re.compile(r"(?<=://)[^/]*@|\?.*")  # a name appears in warnings, and so in the job's log
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Destination:
     name: str
     send_metrics: SendMetrics | None
     """With None, metrics go there as files."""
     send_file: SendFile | None
+    is_broken: bool = False
+    _network_errors: int = 0
+
+    def give_up(self, error: Exception, what: str = "") -> None:
+        """A network error costs only what was being sent, unless it keeps coming. Any other ends the sending."""
+        action = " ".join(filter(None, ["sending", what, "to", self.name]))
+        warn_of_failure(action, error, topic=f"destination {id(self)}")
+        self._network_errors += 1
+        self.is_broken = not isinstance(error, OSError) or self._network_errors >= _MAX_NETWORK_ERRORS
 
 
 def copy_under(url: str) -> SendFile:
@@ -55,12 +67,19 @@ def _is_wandb_run(client: Any) -> bool:
 def _lightning_logger(logger: Any, name: str) -> Destination:
     def send_file(path: Path, folder: str) -> None:
         experiment = logger.experiment
+        if hasattr(experiment, _NO_REAL_CLIENT_HAS):  # on ranks above 0 it is a dummy that takes any call
+            experiment = None
+            if hasattr(type(logger), "run_id") or "wandb" in name.lower():
+                warn_once(f"{name} works on rank 0 only, so this rank's files stay local. Give `upload` a URL instead.")
+                return
         if hasattr(logger, "run_id") and hasattr(experiment, "log_artifact"):
             experiment.log_artifact(logger.run_id, str(path), folder)
         elif _is_wandb_run(experiment):
             _wandb_file(experiment, path, folder)
         elif directory := getattr(logger, "log_dir", None) or getattr(logger, "save_dir", None):
             copy_under(str(directory))(path, folder)
+        else:
+            warn_once(f"{name} has no folder, so {path.name} stays local. Give `upload` a URL instead.")
 
     return Destination(name, logger.log_metrics, send_file)
 
@@ -108,4 +127,8 @@ def _mlflow_module(mlflow: Any) -> Destination:
 
 
 def destinations(logger: Any) -> list[Destination]:
-    return [destination(client) for client in (logger if isinstance(logger, list | tuple) else [logger]) if client]
+    return [
+        destination(client)
+        for client in (logger if isinstance(logger, list | tuple) else [logger])
+        if client is not None and client is not False
+    ]

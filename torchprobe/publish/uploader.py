@@ -7,13 +7,13 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
-from torchprobe.log import warn_of_failure, warn_once
+from torchprobe.common.threads import start_thread
+from torchprobe.log import warn_once
 from torchprobe.publish.destinations import Destination
-from torchprobe.recording.watchdog import PATIENCE_SECONDS
 
+PATIENCE_SECONDS = 20
 _SLOWEST_BYTES_PER_SECOND = 1_000_000
 
 Prepare = Callable[[Path], Path]
@@ -32,49 +32,38 @@ def written(name: str, content: bytes, scratch: Path) -> Path:
     return scratch / name
 
 
-@dataclass(frozen=True)
-class _Upload:
-    prepare: Prepare
-    folder: str
-    target: Destination
-
-
 class Uploader:
-    def __init__(self) -> None:
-        self.broken: set[str] = set()
-        """The names of the destinations that have failed."""
-        self._uploads: queue.SimpleQueue[_Upload | None] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
+    """`folder` gives the folder that files go to at their destination, such as `torchprobe/RUN/rank0`."""
+
+    def __init__(self, folder: Callable[[], str]) -> None:
+        self._folder = folder
+        self._uploads: queue.SimpleQueue[tuple[str, Prepare, Destination] | None] = queue.SimpleQueue()
+        self._ended: threading.Event | None = None
+        self._starting = threading.Lock()
         self._deadline = 0.0
 
     @property
     def is_behind(self) -> bool:
         return not self._uploads.empty()
 
-    def drop(self, target: Destination, error: Exception) -> None:
-        self.broken.add(target.name)
-        warn_of_failure(f"sending to {target.name}", error)
-
-    def send(self, prepare: Prepare, size: int, folder: str, target: Destination) -> None:
+    def send(self, name: str, prepare: Prepare, size: int, target: Destination) -> None:
         self._deadline = max(self._deadline, time.monotonic()) + size / _SLOWEST_BYTES_PER_SECOND
-        self._uploads.put(_Upload(prepare, folder, target))
-        if not self._thread:
-            self._thread = threading.Thread(target=self._send_until_closed, name="torchprobe-upload", daemon=True)
-            self._thread.start()
+        self._uploads.put((name, prepare, target))
+        with self._starting:
+            self._ended = self._ended or start_thread("uploading", self._send_until_closed)
 
     def _send_until_closed(self) -> None:
         while upload := self._uploads.get():
-            target = upload.target
+            name, prepare, target = upload
             try:
-                if target.send_file and target.name not in self.broken:
+                if target.send_file and not target.is_broken:
                     with tempfile.TemporaryDirectory() as scratch:
-                        target.send_file(upload.prepare(Path(scratch)), upload.folder)
+                        target.send_file(prepare(Path(scratch)), self._folder())
             except Exception as error:
-                self.drop(target, error)
+                target.give_up(error, name)
 
     def close(self) -> None:
-        if self._thread:
+        if self._ended:
             self._uploads.put(None)
-            self._thread.join(max(self._deadline - time.monotonic(), 0) + PATIENCE_SECONDS)
-            if self._thread.is_alive():
+            if not self._ended.wait(max(self._deadline - time.monotonic(), 0) + PATIENCE_SECONDS):
                 warn_once("an upload has not finished, and the job will not wait for it. The local files are whole.")

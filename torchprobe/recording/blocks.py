@@ -17,14 +17,18 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Manager = AbstractContextManager[Any]
 
 
-class Block:
+class Block(nullcontext):  # type: ignore[type-arg]
     """A subclass defines a re-entrant `__enter__` and `__exit__`, each marked `never_compiled`.
 
-    Its factory function returns `nullcontext()` while Dynamo traces: that is the only context manager that
-    leaves the user's graphs exactly as they were.
+    `nullcontext` is the only context manager that leaves a compiled graph exactly as it was. So Dynamo takes a block
+    that was made earlier for one, and a block's factory function returns one while Dynamo traces.
     """
 
     __slots__ = ()
+    enter_result = None
+
+    def __init__(self) -> None:
+        pass
 
     def __enter__(self) -> Any:
         raise NotImplementedError

@@ -2,14 +2,17 @@
 
 import gc
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
+from torchprobe.common.gpu_wait import wait_for_gpu
 from torchprobe.common.patches import Handle
 from torchprobe.common.torch_private import PROFILER_ENTRY_POINTS, locate, profiler_is_running
 from torchprobe.log import harmless, warn_once
+
+GPU_PATIENCE_SECONDS = 30
 
 
 def _is_taken() -> bool:
@@ -21,17 +24,27 @@ def _is_taken() -> bool:
     )
 
 
-def run_in_slot(what: str, profiler: AbstractContextManager[Any], finished: Callable[[], None] | None = None) -> Handle:
+def run_in_slot(
+    what: str, profiler: AbstractContextManager[Any], device: int | None, finished: Callable[[], None] | None = None
+) -> Handle:
     """Run `profiler` until the handle is removed or somebody else starts one, and then call `finished`."""
     handle = Handle()
     if _is_taken():
         warn_once(f"{what} is skipped, because torch.profiler or emit_nvtx is already running.")
         return handle
 
+    def switch(action: Callable[[], object]) -> bool:
+        """Both profilers synchronise the current device, which would never return behind a failed collective."""
+        if device is not None and not wait_for_gpu(device, GPU_PATIENCE_SECONDS):
+            warn_once(f"{what} is given up, because the GPU has not finished its work in {GPU_PATIENCE_SECONDS} s.")
+            return False
+        with nullcontext() if device is None else torch.cuda.device(device):
+            action()
+        return True
+
     def stop() -> None:
         with harmless(f"finishing {what}"):
-            profiler.__exit__(None, None, None)
-            if finished:
+            if switch(lambda: profiler.__exit__(None, None, None)) and finished:
                 finished()
 
     def give_way(start_another: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,8 +56,8 @@ def run_in_slot(what: str, profiler: AbstractContextManager[Any], finished: Call
         return wrapper
 
     with harmless(f"starting {what}"):
-        profiler.__enter__()
-        handle.on_remove(stop)
-        for path in PROFILER_ENTRY_POINTS:
-            handle.patch(*locate(path), give_way)
+        if switch(profiler.__enter__):
+            handle.on_remove(stop)
+            for path in PROFILER_ENTRY_POINTS:
+                handle.patch(*locate(path), give_way)
     return handle

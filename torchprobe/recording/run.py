@@ -1,117 +1,82 @@
-"""What listeners share: the options, the rank, the device and the run directory."""
+"""The running side of a Probe, as listeners see it. `torchprobe.events.Run` documents each member."""
 
 from __future__ import annotations
 
-import itertools
 import os
 import platform
 import threading
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import orjson
+import psutil
 import torch
 
+from torchprobe.common import cuda_start
+from torchprobe.common.allocator_totals import allocator_totals
+from torchprobe.common.patches import Handle
+from torchprobe.common.threads import start_thread
 from torchprobe.common.version import __version__
-from torchprobe.events import Step
-from torchprobe.log import harmless, warn_once
-from torchprobe.memory import allocator
+from torchprobe.events import Listener, Step
 from torchprobe.options import Options
 from torchprobe.recording.ranges import profiler_attached
+from torchprobe.recording.recorder import Recorder
 from torchprobe.recording.timeline import Timeline
-from torchprobe.recording.windows import Windows
+from torchprobe.recording.windows import DueSteps
 from torchprobe.rundir import ranks
-from torchprobe.rundir.files import FORMAT, RUNS_FOLDER, save_new
+from torchprobe.rundir.default_directory import default_directory
+from torchprobe.rundir.files import save_new
+from torchprobe.rundir.writer import RankWriter, Table
 
 TICK_SECONDS = 1.0
-_MAX_UNWRITTEN_ROWS = 500_000
+_MIN_SECONDS_WITHOUT_STEPS = 2
+"""A job in which no step was found still gets its ledger and lines, if it took long enough to have any."""
 
 _default_names_used: Counter[Path] = Counter()
 
 
-class Table:
-    """A JSON Lines file. Rows are queued on the training thread and written by another."""
-
-    def __init__(self, max_rows: int = _MAX_UNWRITTEN_ROWS) -> None:
-        self.lines: deque[bytes] = deque(maxlen=max_rows)
-
-    def append(self, row: dict[str, Any]) -> None:
-        row["format"] = FORMAT
-        self.lines.append(orjson.dumps(row, repr, orjson.OPT_APPEND_NEWLINE))
-
-    def take(self) -> bytes:
-        return b"".join([self.lines.popleft() for _ in range(len(self.lines))])
-
-    def write_to(self, path: Path) -> None:
-        if len(self.lines) == self.lines.maxlen:
-            warn_once("the disk cannot keep up, so the oldest unwritten steps are dropped.", "disk")
-        chunk = memoryview(self.take())
-        with path.open("ab", buffering=0) as file:
-            whole_rows = file.tell()
-            try:
-                while chunk:
-                    chunk = chunk[file.write(chunk) :]
-            except OSError:
-                file.truncate(whole_rows)
-                raise
-
-
-class Run:
+class ActiveRun:
     def __init__(self, options: Options, timeline: Timeline, rank: tuple[int, int] | None, loggers: list[Any]) -> None:
         self.options = options
         self.timeline = timeline
         self.loggers = loggers
         self.about: dict[str, Any] = {}
-        """Extra keys for the attempt file."""
-        self.claimed = False
-        """Whether anything has been written."""
-        self.on_file: list[Callable[[Path], None]] = []
-        self.on_metrics: list[Callable[[dict[str, float], Step], None]] = []
-        self.on_tick: list[Callable[[], None]] = [timeline.listeners.watchdog.check, self._write_tables]
-        """Called every second, off the training thread."""
+        self.error: BaseException | None = None
+        self.epoch_offset_ns = time.time_ns() - time.perf_counter_ns()
+        self.is_finishing = False
+        self.hooks = Handle()
+        """What has to be undone at the end, and in a forked child."""
+        self._listeners = timeline.listeners
         self._rank = rank
         self._working_directory = Path.cwd()
-        self._start_us = time.time_ns() // 1000
+        self._start_us = (timeline.idle_since_ns + self.epoch_offset_ns) // 1000
         self._device: int | None = None
-        self._windows = {kind: Windows(kind, schedule) for kind, schedule in options.schedules.items()}
-        self._tables: dict[str, Table] = {}
-        self._attempt = 0
-        self._claiming = threading.Lock()
+        self._gpu: Any = None
+        self._windows = {kind: DueSteps(kind, one, self.reschedule) for kind, one in options.schedules.items()}
+        self._writer = RankWriter(self._identify)
+        self._recorder = Recorder(timeline, self._writer, self.epoch_offset_ns)
         self._closing = threading.Event()
-        self._ticker = threading.Thread(target=self._tick_until_closed, name="torchprobe", daemon=True)
-        self._ticker.start()
+        timeline.on_batch = self._recorder.fold
+        timeline.on_only_inferring = self._take_for_training
+        timeline.pauses.time_collections(self.hooks)
 
-    @property
-    def step(self) -> Step | None:
-        return self.timeline.step
+    def start_listeners(self) -> None:
+        self._listeners.call("on_start", self)
+        cuda_start.when_cuda_starts(self._cuda_has_started)
+        self.hooks.on_remove(cuda_start.stop_waiting, self._cuda_has_started)
+        start_thread("keeping time", self._tick_until_closed)
 
-    @property
-    def rank(self) -> int:
-        # Not settled before the first file: the process group may be set up after the Probe starts.
-        return (self._rank or ranks.current_rank())[0]
+    def _cuda_has_started(self) -> None:
+        self._listeners.call("on_cuda_start")
+        self.reschedule()
 
-    @property
-    def selected(self) -> bool:
-        """Whether this rank captures, traces and takes scheduled snapshots."""
-        return self.options.selects(self.rank)
-
-    @property
-    def device(self) -> int | None:
-        """The GPU on which the job holds memory. The current device may be one that it has never touched."""
-        if self._device is None and torch.cuda.is_initialized():
-            for index in (torch.cuda.current_device(), *range(torch.cuda.device_count())):
-                if allocator.usage(index).reserved:
-                    self._device = index
-                    break
-        return self._device
-
-    def on_own_device(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self.device is None else torch.cuda.device(self.device)
+    def _take_for_training(self, stage: str) -> None:
+        for due in self._windows.values():
+            due.stands_for_training = stage
+        self.reschedule()
 
     def adopt(self, rank: tuple[int, int] | None, loggers: Iterable[Any]) -> None:
         """Take a framework's rank, world size and loggers."""
@@ -119,91 +84,171 @@ class Run:
         if not self.claimed:
             self._rank = rank or self._rank
 
-    def windows(self, kind: str) -> Windows:
-        """The steps that are due for `capture`, `trace`, `snapshot` or `stats`."""
-        return self._windows[kind]
+    @property
+    def claimed(self) -> bool:
+        return self._writer.claimed_folder is not None
 
-    def table(self, name: str) -> Table:
-        return self._tables.setdefault(name, Table())
+    @property
+    def rank(self) -> int:
+        # Not settled before the first file: the process group may be set up after the Probe starts.
+        return (self._rank or ranks.current_rank())[0]
+
+    @property
+    def world_size(self) -> int:
+        return (self._rank or ranks.current_rank())[1]
+
+    @property
+    def selected(self) -> bool:
+        return self.options.selects(self.rank)
+
+    @property
+    def device(self) -> int | None:
+        if self._device is None and torch.cuda.is_initialized():
+            # The current device may be one that the job has never touched.
+            for index in (torch.cuda.current_device(), *range(torch.cuda.device_count())):
+                if allocator_totals(index).reserved:
+                    self._device, self._gpu = index, torch.cuda.get_device_properties(index)
+                    break
+        return self._device
+
+    @property
+    def step(self) -> Step | None:
+        return self.timeline.step
+
+    @property
+    def thread_id(self) -> int | None:
+        return self.timeline.thread
+
+    @property
+    def progress_ns(self) -> int:
+        step = self.timeline.step
+        if not step:
+            return self.timeline.idle_since_ns
+        return max([step.start_ns, *(edge[1] for edge in step.tape[-1:])])
 
     @cached_property
     def directory(self) -> Path:
         if self.options.output:
             return self._working_directory / self.options.output
-        first = self._working_directory / RUNS_FOLDER / ranks.default_run_name()
+        first = default_directory(self._working_directory, self.rank)
         _default_names_used[first] += 1
-        return (
-            first if _default_names_used[first] == 1 else first.with_name(f"{first.name}-{_default_names_used[first]}")
-        )
+        uses = _default_names_used[first]
+        return first if uses == 1 else first.with_name(f"{first.name}-{uses}")
 
     @property
     def folder(self) -> Path:
-        """This rank's folder. The first use creates it and takes the next attempt number."""
-        with self._claiming:
-            self._rank = self._rank or ranks.current_rank()
-            folder = self.directory / f"rank{self.rank}"
-            if not self.claimed:
-                self._claim(folder, self._rank[1])
-            return folder
+        return self._writer.folder
 
-    def _claim(self, folder: Path, world_size: int) -> None:
-        gpu = None if self._device is None else torch.cuda.get_device_properties(self._device)
-        about = {
-            "format": FORMAT,
+    @property
+    def attempt(self) -> int:
+        return self._writer.attempt
+
+    def _identify(self) -> tuple[Path, dict[str, Any]]:
+        self._rank = self._rank or ranks.current_rank()
+        # The kernel counts a process's start from boot, and psutil's time of boot is whole seconds only.
+        age = time.clock_gettime(time.CLOCK_BOOTTIME) - (psutil.Process().create_time() - psutil.boot_time())
+        versions = {"torchprobe": __version__, "torch": str(torch.__version__), "python": platform.python_version()}
+        return self.directory / f"rank{self.rank}", {
             "rank": self.rank,
-            "world_size": world_size,
+            "world_size": self.world_size,
             "host": platform.node(),
             "pid": os.getpid(),
+            "job": ranks.job_id(),
             "start_us": self._start_us,
-            "versions": {
-                "torchprobe": __version__,
-                "torch": str(torch.__version__),
-                "python": platform.python_version(),
-            },
-            "device": gpu and gpu.name,
-            "device_bytes": gpu and gpu.total_memory,
+            "process_start_us": min(int((time.time() - age) * 1e6), self._start_us),
+            "versions": versions,
+            "device": self._gpu and self._gpu.name,
+            "device_bytes": self._gpu and self._gpu.total_memory,
             "profiler_attached": profiler_attached(),
             "peak_flops": self.options.peak_flops,
             **self.about,
         }
-        folder.mkdir(parents=True, exist_ok=True)
-        for self._attempt in itertools.count():
-            try:
-                (folder / f"steps.{self._attempt}.jsonl").touch(exist_ok=False)
-                break
-            except FileExistsError:
-                continue
-        self.claimed = True
-        save_new(folder / f"attempt.{self._attempt}.json", lambda path: path.write_bytes(orjson.dumps(about)))
+
+    @property
+    def in_checkpoint(self) -> bool:
+        return self.timeline.open_checkpoints > 0
+
+    def next_number(self, stage: str) -> int:
+        return self.timeline.next_numbers.get(stage, 0)
+
+    def windows(self, kind: str) -> DueSteps:
+        return self._windows[kind]
+
+    def reschedule(self) -> None:
+        self._listeners.reschedule()
+
+    def add_listener(self, listener: Listener) -> None:
+        self._listeners.add(listener)
+
+    def remove_listener(self, listener: Listener) -> None:
+        self._listeners.remove(listener)
+
+    def note(self, event: str, amount: int = 1) -> None:
+        self.timeline.note(event, amount)
+
+    def note_pause(self, kind: str, start_ns: int, end_ns: int) -> None:
+        self.timeline.pauses.late.append((kind, start_ns, end_ns))
+
+    def table(self, name: str) -> Table:
+        return self._writer.table(name)
 
     def save(self, name: str, write: Callable[[Path], object]) -> Path:
-        """Have `write` fill a file in this rank's folder. It appears whole, replaces nothing, and may be uploaded."""
         path = save_new(self.folder / name, write)
         self.publish(path)
         return path
 
-    def publish(self, path: Path) -> None:
-        for receive in self.on_file:
-            receive(path)
+    def save_later(
+        self, name: str, write: Callable[[Path], object], then: Callable[[Path], object] | None = None
+    ) -> None:
+        self.in_background(lambda: (then or str)(self.save(name, write)))
 
-    def _write_tables(self) -> None:
-        for name, table in list(self._tables.items()):
-            if table.lines:
-                try:
-                    table.write_to(self.folder / f"{name}.{self._attempt}.jsonl")
-                except OSError:
-                    table.lines.clear()
-                    raise
+    def replace_later(self, name: str, content: bytes) -> None:
+        self._writer.replace_later(name, content)
+
+    def in_background(self, job: Callable[[], object]) -> None:
+        self._writer.disk.submit(job)
+
+    def wait_for_disk(self) -> bool:
+        self._writer.write_tables_later()
+        return self._writer.disk.wait()
+
+    def publish(self, path: Path) -> None:
+        self._listeners.call("on_file", path)
+
+    def publish_metrics(self, figures: dict[str, float], step: Step) -> None:
+        self._listeners.call("on_metrics", figures, step)
 
     def _tick_until_closed(self) -> None:
         while not self._closing.wait(TICK_SECONDS):
-            for job in self.on_tick:
-                with harmless("writing the run directory"):
-                    job()
-        with harmless("writing the run directory"):
-            self._write_tables()
+            self._recorder.fold()
+            self.timeline.pauses.merge()
+            self._listeners.call("on_tick")
+            self._writer.write_tables_later()
+            self.reschedule()
 
-    def close(self) -> None:
-        self._closing.set()
-        self._ticker.join(timeout=30)
-        self.timeline.listeners.watchdog.disarm()
+    def finish(self, error: BaseException | None, is_replaced: bool) -> None:
+        """End every step, close the listeners and queue the last rows. `is_replaced` if another Probe takes over."""
+        self.error = error
+        try:
+            if error:
+                self.timeline.report(error)
+            self.timeline.end_all()
+            self._recorder.fold(patience_seconds=TICK_SECONDS)
+            seconds = (time.perf_counter_ns() + self.epoch_offset_ns) / 1e9 - self._start_us / 1e6
+            worth_a_report = seconds >= _MIN_SECONDS_WITHOUT_STEPS and not (is_replaced or self.timeline.delegated)
+            if not self.claimed and (self.timeline.first_numbers or worth_a_report):
+                self.in_background(lambda: self.folder)
+                self.wait_for_disk()
+        finally:
+            self._closing.set()
+            closing_ns = time.perf_counter_ns()
+            try:
+                self._listeners.close()
+            finally:
+                self.error = None
+                self.hooks.remove()
+                self._recorder.finish(closing_ns)
+                self._writer.write_tables_later()
+
+    def stop_writing(self) -> None:
+        self._writer.disk.stop()

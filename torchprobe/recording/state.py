@@ -3,48 +3,72 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from functools import partial
+from threading import get_ident
+from typing import Any
 
 from torchprobe.options import disabled_from_outside
+from torchprobe.recording.dispatch import Listeners
 from torchprobe.recording.ranges import DEFAULT_DOMAIN, profiler_attached
+from torchprobe.recording.timeline import Timeline
 
-if TYPE_CHECKING:
-    from torchprobe.probe import Probe
-    from torchprobe.recording.timeline import Timeline
+_IDLE = Timeline(Listeners(), {})
 
 
 class _Now:
+    __slots__ = ("_reactions", "_was_marked", "active", "emitting", "mutes", "probes", "timeline", "windows")
+
     def __init__(self) -> None:
-        self.on_change: Callable[[], None] = lambda: None
-        self.steps_are_marked = False
-        """The user or an adapter marks steps, so `torchprobe run` has stopped guessing them."""
+        self._reactions: dict[Callable[[], None], None] = {}
+        self._was_marked = False
+        self.active = _IDLE
+        """As `timeline`, but with no Probe it is one that times no thread. That spares every span a test."""
         self.reset()
 
-    def mark_steps(self) -> None:
-        self.steps_are_marked = True
-        if self.timeline:
-            self.timeline.end_guessed_steps()
-
     def reset(self) -> None:
-        self.probes: list[Probe] = []
+        self.probes: list[Any] = []
         """Those that have started. The last is running, and the others wait for it to close."""
-        self.forget_timeline()
         self.mutes = 0
         """While above zero, NVTX is emitted only inside this process's own windows."""
         self.windows = 0
-        self.changed()
+        self.switch_to(None)
 
-    def forget_timeline(self) -> None:
-        self.timeline: Timeline | None = None
-        self.thread: int | None = None
-        """The thread whose spans are timed."""
-        self.domain = DEFAULT_DOMAIN
-        self.spans: dict[str, list[int]] = {}
+    def switch_to(self, timeline: Timeline | None) -> None:
+        """Make this the timeline that steps and spans go to, for the calling thread."""
+        self._was_marked |= self.active.training_is_marked
+        self.active.thread = None
+        self.timeline, self.active = timeline, timeline or _IDLE
+        if timeline:
+            timeline.thread = get_ident()
+        self.changed()
 
     def changed(self) -> None:
         """Call after a change to anything that decides how much a span has to do."""
         self.emitting = profiler_attached() and not self.disabled and (self.windows > 0 or not self.mutes)
-        self.on_change()
+        self.active.set_emitting(self.emitting)
+        for react in tuple(self._reactions):
+            react()
+
+    def watch(self, react: Callable[[], None]) -> Callable[[], None]:
+        """Call `react` now and after each change. Returns a function that ends this."""
+        self._reactions[react] = None
+        react()
+        return partial(self._reactions.pop, react, None)
+
+    @property
+    def steps_are_marked(self) -> bool:
+        """Whether the user or an adapter has marked steps, so that `torchprobe run` stops guessing them."""
+        return self._was_marked or self.active.training_is_marked
+
+    @steps_are_marked.setter
+    def steps_are_marked(self, marked: bool) -> None:
+        self._was_marked = marked
+
+    @property
+    def domain(self) -> str:
+        """The NVTX domain of a span that names none."""
+        step = self.active.step
+        return step.stage if step else DEFAULT_DOMAIN
 
     @property
     def disabled(self) -> bool:

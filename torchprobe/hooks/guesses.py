@@ -1,0 +1,46 @@
+"""The step that `StepFinder` has open, and the state that it is in."""
+
+from enum import IntEnum
+
+from torchprobe.events import TRAIN, Event
+from torchprobe.hooks.learners import Model
+from torchprobe.recording.timeline import OpenStep, Timeline
+
+
+class State(IntEnum):
+    """How far a step has come. Evaluation goes no further than EVALUATED."""
+
+    WAITING = 0
+    """Nothing has run, though a batch may have been fetched."""
+    EVALUATED = 1
+    """Modules have run, and nothing has learnt from them yet."""
+    LEARNING = 2
+    """A backward pass has run since the step began, or since its last update."""
+    UPDATED = 3
+    """An optimizer has stepped. Others may follow."""
+
+
+class Guess:
+    __slots__ = ("datasets", "evaluated", "new_models", "ran_known_model", "state", "step", "timeline", "updated")
+
+    def __init__(self, timeline: Timeline, step: OpenStep) -> None:
+        self.timeline, self.step = timeline, step
+        self.state = State.WAITING
+        self.datasets: dict[int, int] = {}
+        """The id of each dataset that gave a batch, by the id of its iterator."""
+        self.updated: set[int] = set()
+        self.evaluated: Model | None = None
+        """The model that ran without gradients as the step's only work so far."""
+        self.new_models: list[Model] = []
+        """Those that trained for the first time in this step."""
+        self.ran_known_model = False
+
+    def end(self, next_follows: bool = False, updated_by_hand: bool = False) -> None:
+        """A training step counts once its weights are updated, and any other once a module has run. So does one that the
+        job failed in."""
+        if self.step.stage == TRAIN:
+            counts = bool(self.updated) or (updated_by_hand and self.state is State.LEARNING)
+        else:
+            counts = self.state is State.EVALUATED
+        failed = Event.ERROR in self.step.events and bool(self.state or self.step.failed_phase or self.datasets)
+        self.timeline.end(self.step, not (counts or failed), next_follows)
