@@ -36,8 +36,7 @@ class Guess:
         self.ran_known_model = False
 
     def end(self, next_follows: bool = False, updated_by_hand: bool = False) -> None:
-        """A training step counts once its weights are updated, and any other once a module has run. So does one that the
-        job failed in."""
+        """A training step counts once its weights are updated, any other once a module has run, and a failed one."""
         if self.step.stage == TRAIN:
             counts = bool(self.updated) or (updated_by_hand and self.state is State.LEARNING)
         else:

@@ -11,7 +11,7 @@ from torchprobe.recording.timeline import OpenStep, Timeline
 from torchprobe.rundir.files import FORMAT
 from torchprobe.rundir.writer import RankWriter
 
-_WAIT_AT_CLOSE_SECONDS = 5
+_WAIT_AT_FIRST_STEP_SECONDS, _WAIT_AT_CLOSE_SECONDS = 0.1, 5
 
 
 class Recorder:
@@ -44,9 +44,10 @@ class Recorder:
         finally:
             self._steps.extend(map(self._row, steps))
         self._write_outside_spans({})
-        if not self._has_rows:  # a job that is killed in its first second leaves a run too
+        if not self._has_rows:  # a job that is killed in its second step leaves a run too
             self._has_rows = True
             self._writer.write_tables_later()
+            self._writer.disk.give_a_moment(_WAIT_AT_FIRST_STEP_SECONDS)
 
     def _hand_out_late_pauses(self, steps: list[OpenStep]) -> None:
         """A listener may learn of a pause only after its step has ended. Each row takes the part that lies in it."""

@@ -56,6 +56,10 @@ class OpenStep(Step):
     pauses: list[Pause] | None
     trial: int
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A listener that keeps its steps can still be copied: the copies leave the running Probe behind."""
+        return Step, (self.stage, self.number), (None, {name: getattr(self, name) for name in Step.__slots__})
+
 
 class Timeline:
     def __init__(self, listeners: Listeners, next_numbers: dict[str, int]) -> None:

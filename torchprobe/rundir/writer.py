@@ -92,6 +92,12 @@ class DiskThread:
     def _cpu_seconds(self) -> float:
         return 0 if self._cpu_clock is None or self._ended.is_set() else time.clock_gettime(self._cpu_clock)
 
+    def give_a_moment(self, seconds: float) -> None:
+        """Wait for the jobs submitted so far, but no longer than this, and with no warning."""
+        reached = threading.Event()
+        self._jobs.put(reached.set)
+        reached.wait(seconds)
+
     def wait(self) -> bool:
         """Wait for the jobs submitted so far. Returns False if the disk has stalled."""
         if self._stalled_at == self._jobs_done or self._ended.is_set():
