@@ -23,7 +23,7 @@ def default_directory(working_directory: Path, rank: int) -> Path:
     `NAME-run2`, which each rank works out alone: the newest directory is another job's if it has that rank already.
     """
     job = ranks.current_job()
-    first = working_directory / RUNS_FOLDER / job.name
+    first = working_directory / RUNS_FOLDER / ranks.default_run_name()
     if not (job.name_may_recur and first.exists()):
         return first
     names = itertools.chain([first], (first.with_name(f"{job.name}-run{count}") for count in itertools.count(2)))

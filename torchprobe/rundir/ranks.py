@@ -45,6 +45,8 @@ class Job(NamedTuple):
     id: str
     """Tells this job from any other. Its restarts and its children share it, but its ranks may not."""
     start_time: float
+    nodes_disagree: bool = False
+    """Whether nothing was found from which all nodes could make the same name."""
 
 
 inherited_job: Job | None = None
@@ -99,7 +101,10 @@ def job_id() -> str:
 
 
 def default_run_name() -> str:
-    return current_job().name
+    job = current_job()
+    if job.nodes_disagree:
+        warn_once("this job has no job id or MASTER_ADDR, so each node names its own run directory. Set `output`.")
+    return job.name
 
 
 def current_job() -> Job:
@@ -110,10 +115,10 @@ def current_job() -> Job:
     own_name = _name_of(first)
     if not _has_ranks_outside(first, launcher):
         return Job(own_name, False, own_name, first.create_time())
-    if not (name := _name_from_scheduler(launcher)):
-        warn_once("this job has no job id or MASTER_ADDR, so each node names its own run directory. Set `output`.")
-        name = own_name if launcher else _name_of(_first_process("RANK"))
-    return Job(name, True, own_name, first.create_time())
+    if name := _name_from_scheduler(launcher):
+        return Job(name, True, own_name, first.create_time())
+    name = own_name if launcher else _name_of(_first_process("RANK"))
+    return Job(name, True, own_name, first.create_time(), nodes_disagree=True)
 
 
 def _name_of(process: psutil.Process) -> str:
