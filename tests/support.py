@@ -26,6 +26,11 @@ OUTSIDE_DATA = ROOT.parent / "shared" / "data"
 
 Range = namedtuple("Range", "name domain start end payload color category pid")
 
+_SUMMARY_OR_ANNOUNCEMENT = re.compile(
+    r"^[\d,]+ \w+ steps?\b|^(finished|crashed|killed|hung|running): |^(the last )?[\d,.]+ \w+( on rank \d+)?: .*%$"
+    r"|ready[.,]"
+)
+
 _TORCH = ("numpy.random", "torch", "torch._dynamo")  # any optimizer imports torch._dynamo
 _FRAMEWORKS = {"lightning": "lightning", "transformers": "transformers.trainer"}
 # A program that changes a variable with one of these beginnings cannot be forked: the server has read it already.
@@ -215,4 +220,4 @@ def wait_until(condition, seconds=200):
 def warnings_in(stderr):
     """torchprobe's lines on stderr, other than its summary and its announcements of files."""
     ours = [line.partition("torchprobe: ")[2] for line in stderr.splitlines() if "torchprobe: " in line]
-    return [line for line in ours if not re.search(r"^[\d,]+ \w+ steps?\b|ready[.,]", line)]
+    return [line for line in ours if not _SUMMARY_OR_ANNOUNCEMENT.search(line)]

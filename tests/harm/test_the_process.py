@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from differential import CAPTURE, assert_same_as_python, each_way
 from loops import MODEL, UNEDITED, captured_numbers, captures, during
-from support import rows, script
+from support import rows, script, torchprobe
 
 SELF_PORTRAIT = """
 import os, pickle, sys, __main__
@@ -54,6 +54,21 @@ def test_a_traceback_and_its_causes_have_none_of_our_frames():
             make_model()(torch.ones(3, 3))
     """
     assert "During handling" in assert_same_as_python(script(MODEL, source)).stderr
+
+
+def test_the_death_of_a_child_does_not_cut_the_traceback_short():
+    source = """
+        import os, signal
+        def worker_died(number, frame):
+            print("handled")
+            raise RuntimeError("a worker was killed")
+        signal.signal(signal.SIGCHLD, worker_died)
+        class PrintedAsTheSignalComes(Exception):
+            def __str__(self): return signal.raise_signal(signal.SIGCHLD) or "the first fault"
+        raise PrintedAsTheSignalComes
+    """
+    done = torchprobe("run", script(source), code=1)
+    assert done.stderr.endswith("PrintedAsTheSignalComes: the first fault\n") and done.stdout == "handled\n"
 
 
 @each_way

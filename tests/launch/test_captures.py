@@ -1,5 +1,6 @@
 """Windows under real nsys: what the reports hold, and what they do not."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -166,3 +167,10 @@ def test_doctor_makes_a_real_capture_and_names_what_is_missing():
     assert "one step came back" in torchprobe("doctor").stdout
     assert "conda-forge" in torchprobe("doctor", env={"PATH": "/nowhere"}).stdout
     assert "Unset it" in torchprobe("doctor", env={"NVTX_DISABLE": 1}, code=1).stdout
+
+
+@pytest.mark.cuda
+def test_doctor_says_when_one_allocator_variable_hides_the_other():
+    env = {"PYTORCH_ALLOC_CONF": "max_split_size_mb:64", "PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:32"}
+    done = torchprobe("doctor", env={**env, "PATH": os.defpath}, cuda=True, code=None)
+    assert "PYTORCH_ALLOC_CONF is ignored" in done.stdout

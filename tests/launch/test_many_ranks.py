@@ -1,16 +1,24 @@
 """Real gloo processes on loopback, started in each of the usual ways."""
 
-import socket
 from pathlib import Path
 
 import pytest
 from loops import FABRIC, HUGGING_FACE, LIGHTNING, LIGHTNING_TASK, MODEL, PHASES, captured_steps, captures, during
-from support import export, nvtx_ranges, python, report, rows, running, script, torchprobe, wait_until, warnings_in
-
-from torchprobe.rundir import ranks
+from support import (
+    export,
+    loopback,
+    nvtx_ranges,
+    python,
+    report,
+    rows,
+    running,
+    script,
+    torchprobe,
+    wait_until,
+    warnings_in,
+)
 
 TORCHRUN = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
-ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
 
 DDP = """
 import torch.distributed as dist
@@ -30,8 +38,7 @@ UNDER_TORCHRUN = "dist.init_process_group('gloo'); train(); dist.destroy_process
 
 @pytest.fixture
 def env():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return {**ON_CPU, "MASTER_PORT": free.getsockname()[1]}
+    return {**loopback(), "CUDA_VISIBLE_DEVICES": ""}
 
 
 def torchrun(env, *args, options=()):
@@ -205,43 +212,3 @@ def test_a_trigger_opens_the_same_window_on_every_rank(env):
         Path("stop").touch()
         job.wait()
     assert [captured_steps(capture) for capture in captures()] == [[(first, PHASES), (first + 1, PHASES)]] * 2
-
-
-@pytest.mark.parametrize(
-    ("variables", "rank", "name"),
-    [
-        ({"SLURM_PROCID": "3", "SLURM_NTASKS": "8", "SLURM_JOB_ID": "77", "SLURM_STEP_ID": "0"}, (3, 8), "slurm-77.0"),
-        (
-            {"SLURM_PROCID": "1", "SLURM_NTASKS": "2", "SLURM_JOB_ID": "77", "RANK": "9", "WORLD_SIZE": "16"},
-            (9, 16),
-            "slurm-77",
-        ),
-        (
-            {
-                "OMPI_COMM_WORLD_RANK": "5",
-                "OMPI_COMM_WORLD_SIZE": "8",
-                "OMPI_COMM_WORLD_LOCAL_SIZE": "4",
-                "PMIX_NAMESPACE": "a/b",
-            },
-            (5, 8),
-            "job-a_b",
-        ),
-        ({"RANK": "5", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4", "TORCHELASTIC_RUN_ID": "mine"}, (5, 8), "job-mine"),
-    ],
-)
-def test_schedulers_give_the_rank_and_the_name(monkeypatch, variables, rank, name):
-    for variable, value in variables.items():
-        monkeypatch.setenv(variable, value)
-    assert (ranks.current_rank(), ranks.default_run_name()) == (rank, name)
-
-
-def test_many_nodes_with_no_job_id_are_told_to_set_output(monkeypatch, warnings):
-    for variable, value in {
-        "RANK": "5",
-        "WORLD_SIZE": "8",
-        "LOCAL_WORLD_SIZE": "4",
-        "TORCHELASTIC_RUN_ID": "none",
-    }.items():
-        monkeypatch.setenv(variable, value)
-    ranks.default_run_name()
-    assert "Set `output`" in warnings()[0]

@@ -51,35 +51,36 @@ def _parse_deepspeed(words: list[str]) -> _Script:
     return _Script(given.user_script, given.user_args, given.module, given.no_python)
 
 
-# Each is run as `python -m MODULE`, so that the ranks get this interpreter, which has torchprobe.
-_PARSERS: dict[str, Callable[[list[str]], _Script]] = {
+_Parser = Callable[[list[str]], _Script]
+_MODULES: dict[str, _Parser] = {
     "torch.distributed.run": _parse_torchrun,
     "torch.distributed.launch": _parse_distributed_launch,
     "accelerate.commands.launch": _parse_accelerate,
     "deepspeed.launcher.runner": _parse_deepspeed,
 }
-_COMMANDS = {
-    ("torchrun",): "torch.distributed.run",
-    ("accelerate", "launch"): "accelerate.commands.launch",
-    ("accelerate-launch",): "accelerate.commands.launch",
-    ("deepspeed",): "deepspeed.launcher.runner",
-    ("ds",): "deepspeed.launcher.runner",
+_COMMANDS: dict[tuple[str, ...], _Parser] = {
+    ("torchrun",): _parse_torchrun,
+    ("accelerate", "launch"): _parse_accelerate,
+    ("accelerate-launch",): _parse_accelerate,
+    ("deepspeed",): _parse_deepspeed,
+    ("ds",): _parse_deepspeed,
 }
 
 
 def command_in_place_of(program: Program, run_flags: Sequence[str]) -> list[str] | None:
     """The command that does what is meant, if `program` is a launcher or a Python interpreter."""
-    if program.switch == MODULE and program.target in _PARSERS:
-        return _through_launcher(program.target, list(program.arguments), run_flags)
+    if program.switch == MODULE and program.target in _MODULES:
+        launcher = [sys.executable, MODULE, program.target]
+        return [*launcher, *_for_launcher(_MODULES[program.target], list(program.arguments), run_flags)]
     if program.switch or _is_a_script_here(program.target):
         return None
     words = [os.path.basename(program.target), *program.arguments]
     if _PYTHON.fullmatch(words[0]):
         python_flags, inner = _split_python_command(words[1:])
         return [_interpreter(program.target), *python_flags, MODULE, *_run_words(run_flags, inner)]
-    for command, module in _COMMANDS.items():
+    for command, parse in _COMMANDS.items():
         if tuple(words[: len(command)]) == command:
-            return _through_launcher(module, words[len(command) :], run_flags)
+            return [_launcher(program.target), *command[1:], *_for_launcher(parse, words[len(command) :], run_flags)]
     return None
 
 
@@ -92,11 +93,19 @@ def _run_words(run_flags: Sequence[str], program: Program) -> list[str]:
     return ["torchprobe", "run", *run_flags, *_RUN_SWITCHES[program.switch], program.target, *program.arguments]
 
 
-def _through_launcher(module: str, words: list[str], run_flags: Sequence[str]) -> list[str]:
+def _launcher(name: str) -> str:
+    """The one beside our interpreter comes first, because the ranks that it starts have torchprobe."""
+    if found := shutil.which(name, path=os.path.dirname(sys.executable)) or shutil.which(name):
+        return found
+    raise InputError(f"there is no program {name!r} beside {sys.executable} or on PATH.")
+
+
+def _for_launcher(parse: _Parser, words: list[str], run_flags: Sequence[str]) -> list[str]:
+    """The launcher's arguments, with `torchprobe run` put before the script."""
     try:
-        script = _PARSERS[module](words)
+        script = parse(words)
     except ImportError as error:
-        raise InputError(f"{module.partition('.')[0]} cannot be imported by {sys.executable}: {error}") from None
+        raise InputError(f"the launcher cannot be imported by {sys.executable}: {error}") from None
     # argparse may have dropped a `--` from the script's arguments, so the script lies at this place or before it.
     place = next(at for at in range(len(words) - len(script.arguments) - 1, -1, -1) if words[at] == script.name)
     launcher_flags = [word for word in words[:place] if word != "--"]
@@ -104,7 +113,7 @@ def _through_launcher(module: str, words: list[str], run_flags: Sequence[str]) -
     if not script.is_module and not script.is_executable:
         check_script(script.name)
     as_module = [sys.executable, MODULE] if script.is_executable else ["--module"] * (not script.is_module)
-    return [sys.executable, MODULE, module, *launcher_flags, *as_module, *_run_words(run_flags, program)]
+    return [*launcher_flags, *as_module, *_run_words(run_flags, program)]
 
 
 def _split_python_command(words: list[str]) -> tuple[list[str], Program]:

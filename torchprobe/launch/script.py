@@ -5,8 +5,10 @@ import importlib.machinery
 import os
 import pkgutil
 import runpy
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from types import ModuleType, TracebackType
 from typing import Any, NamedTuple
 
@@ -46,9 +48,9 @@ def run_as_main(program: Program) -> None:
             main.update(__file__=path, __loader__=loader, __cached__=None)
             exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), main)
     except BaseException as error:
-        script_exit.record(error)
         if not isinstance(error, SystemExit):
-            _hide_our_frames_when_printed()
+            _hide_our_frames_when_printed(after=_put_off_child_signals())
+        script_exit.record(error)
         raise
     script_exit.record(None)
 
@@ -76,7 +78,28 @@ def _become_main(program: Program, is_archive: bool) -> dict[str, Any]:
     return vars(main)
 
 
-def _hide_our_frames_when_printed() -> None:
+def _put_off_child_signals() -> Callable[[], None]:
+    """Returns what ends the delay.
+
+    A loader whose worker is killed may raise before SIGCHLD has come. Its handler then raises while the traceback is
+    being printed, and Python gives up with `lost sys.stderr`.
+    """
+    handler = signal.getsignal(signal.SIGCHLD)
+    if not callable(handler):
+        return lambda: None
+    calls = []
+    signal.signal(signal.SIGCHLD, lambda *arguments: calls.append(arguments))
+
+    def catch_up() -> None:
+        signal.signal(signal.SIGCHLD, handler)
+        for arguments in calls:
+            with suppress(Exception):  # Python too drops what a handler raises while it prints a traceback
+                handler(*arguments)
+
+    return catch_up
+
+
+def _hide_our_frames_when_printed(after: Callable[[], None]) -> None:
     hook = sys.excepthook
 
     def print_without_ours(kind: type[BaseException], error: BaseException, frames: TracebackType | None) -> None:
@@ -86,7 +109,10 @@ def _hide_our_frames_when_printed() -> None:
         error.__traceback__ = frames
         for link in _chain_of(error):
             link.__traceback__ = _without_ours(link.__traceback__)
-        hook(kind, error, error.__traceback__)
+        try:
+            hook(kind, error, error.__traceback__)
+        finally:
+            after()
 
     sys.excepthook = print_without_ours
 

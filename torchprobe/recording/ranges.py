@@ -32,9 +32,8 @@ Payload = int | float | None
 
 @cache
 def nvtx_domain(name: str) -> Any:
-    domain = nvtx.get_domain(name)
-    if isinstance(domain, nvtx.Domain) or not (nvtx.enabled() and _started_by_nsys()):
-        return domain
+    if DomainHandle().enabled() or not (nvtx.enabled() and _started_by_nsys()):
+        return nvtx.get_domain(name)
     # Before 2025, nsys records NVTX but cannot say that it does, and so the package hands out a domain that is mute.
     domain = object.__new__(nvtx.Domain)
     domain.handle = DomainHandle(name)
