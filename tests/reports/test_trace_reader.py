@@ -189,7 +189,7 @@ def test_a_trace_of_our_own_names_the_slowest_operators():
             optimizer.step()
         """
     )
-    torchprobe("run", "--trace", "10:13", "--output=run", job)
+    torchprobe("run", "--trace", "10:13", "--trace-stacks", "--trace-shapes", "--output=run", job)
     (trace,) = Path("run/rank0").glob("trace-*")
     report = report_json(trace)
     assert [step["step"] for step in report["steps"]] == [10, 11, 12]
@@ -197,6 +197,8 @@ def test_a_trace_of_our_own_names_the_slowest_operators():
         "aten::addmm": 3,
         "aten::mm": 3,
     }
+    assert "[512, 512]" in by_name(report["operators"])["aten::addmm"]["shapes"][0]["shapes"]
+    assert {Path(line["file"]).name for line in report["lines"]} == {"train.py"}
     assert "The slowest operators" in report_text(trace) and "aten::addmm" in report_text(trace)
     assert "The slowest operators" in report_text("run", "page.html")
     assert "Timeline of step 1" in Path("page.html").read_text()

@@ -1,7 +1,7 @@
 """Small jobs with a planted fault each, traced on a real GPU."""
 
 import pytest
-from support import made_once, python, script
+from support import made_once, python, script, torchprobe
 from synthetic_runs import report_json, report_text
 
 pytestmark = pytest.mark.gpu
@@ -104,3 +104,25 @@ def test_a_sync_is_followed_to_the_users_code(traces):
     # Older versions of torch record only the line at which a function begins.
     assert found["file"].endswith("jobs.py")
     assert lines[found["line"] - 1].endswith("def sync():" if "function" in found else "# CULPRIT")
+
+
+def test_a_runs_own_trace_leads_to_the_sync():
+    job = script(
+        """
+        import time, torch
+        model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096) for _ in range(4))).cuda().bfloat16()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0)
+        inputs = torch.randn(32768, 4096, device="cuda", dtype=torch.bfloat16)
+        for _ in torch.utils.data.DataLoader(range(16)):
+            loss = model(inputs).sum()
+            loss.backward()
+            optimizer.step()
+            loss.item()
+            time.sleep(0.01)
+        """
+    )
+    torchprobe("run", "--trace", "10:14", "--trace-stacks", "--output=run", job, fresh=True)
+    (trace,), text = report_json("run")["captures"], report_text("run")
+    assert [step["step"] for step in trace["steps"]] == [10, 11, 12, 13], text
+    found = trace["findings"][0]
+    assert (found["kind"], found.get("operator")) == ("sync", "aten::item") and found["file"].endswith("train.py"), text
