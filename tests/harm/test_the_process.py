@@ -1,6 +1,7 @@
 """The job's process is as under `python`: its modules, what it inherits, its signals and its ending."""
 
 import os
+import py_compile
 import resource
 import signal
 import stat
@@ -41,6 +42,11 @@ def test_the_script_sees_what_python_would_show_it(flags, target):
 def test_the_script_ends_as_under_python(flags, ending):
     path = script("import atexit, os, sys", "atexit.register(lambda: print(sys.excepthook))", ending)
     assert "torchprobe" not in assert_same_as_python(path, flags=flags).stderr
+
+
+def test_a_compiled_script_runs():
+    compiled = py_compile.compile(script(SELF_PORTRAIT), Path("train.pyc").absolute())
+    assert assert_same_as_python(compiled, input="").code == 0
 
 
 def test_a_traceback_and_its_causes_have_none_of_our_frames():

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from loops import MODEL, UNEDITED
-from support import loopback, rows, running_ranks, script
+from support import loopback, rows, running_ranks, script, torchprobe
 
 from torchprobe.rundir import default_directory as choosing
 from torchprobe.rundir import ranks
@@ -87,6 +87,11 @@ def test_containers_that_start_together_with_one_pid_differ(seen_with):
 def test_ranks_with_nothing_in_common_are_told_to_set_output(seen_with, warnings, launcher):
     seen_with(f"RANK=5 WORLD_SIZE=8 {launcher}")
     assert "Set `output`" in warnings()[0]
+
+
+def test_a_job_that_sets_output_is_not_told_to():
+    done = torchprobe("run", "--output=run", script(MODEL, UNEDITED), env=variables("RANK=1 WORLD_SIZE=8"))
+    assert len(rows("run", rank=1)) == 12 and "output" not in done.stderr
 
 
 @pytest.fixture

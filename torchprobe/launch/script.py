@@ -1,7 +1,6 @@
 """Runs a script, a module or a line of code in this process, just as `python` would."""
 
 import builtins
-import importlib.machinery
 import os
 import pkgutil
 import runpy
@@ -9,6 +8,7 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from importlib.machinery import BuiltinImporter, SourceFileLoader, SourcelessFileLoader
 from types import ModuleType, TracebackType
 from typing import Any, NamedTuple
 
@@ -44,9 +44,11 @@ def run_as_main(program: Program) -> None:
             runpy._run_module_as_main("__main__" if is_archive else target, not is_archive)  # type: ignore[attr-defined]
         else:
             path = _absolute(target)
-            loader = importlib.machinery.SourceFileLoader("__main__", path)
+            is_compiled = path.endswith(".pyc")
+            loader = (SourcelessFileLoader if is_compiled else SourceFileLoader)("__main__", path)
             main.update(__file__=path, __loader__=loader, __cached__=None)
-            exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), main)
+            code = loader.get_code("__main__") if is_compiled else None
+            exec(code or compile(loader.get_data(path), path, "exec", dont_inherit=True), main)
     except BaseException as error:
         if not isinstance(error, SystemExit):
             _hide_our_frames_when_printed(after=_put_off_child_signals())
@@ -62,7 +64,7 @@ def _absolute(path: str) -> str:
 def _become_main(program: Program, is_archive: bool) -> dict[str, Any]:
     """Set up `sys` for the program, and return the namespace of its `__main__`."""
     main = sys.modules["__main__"] = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={}, __loader__=importlib.machinery.BuiltinImporter)
+    vars(main).update(__builtins__=builtins, __annotations__={}, __loader__=BuiltinImporter)
     # A spawned worker's classes belong to `__mp_main__`. multiprocessing has pointed that name at our own script.
     sys.modules["__mp_main__"] = main
     python_flags = [word for word in sys.orig_argv[1 : -len(sys.argv)] if word != MODULE]

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from torchprobe.common.threads import start_thread
@@ -26,11 +27,16 @@ class Booking:
             reports.append(Report())
         self._session, self._index, self._pid = session, len(reports) - 1, str(os.getpid())
         reports[self._index].shares[self._pid] = share
-        self._folder_known = start_thread("making the run directory", lambda: self._enter_folder(find_folder()))
+        self._folder_known = start_thread("making the run directory", partial(self._enter_folder, find_folder))
 
-    def _enter_folder(self, folder: Path) -> None:
-        with self._session.ledger() as reports:
-            reports[self._index].shares[self._pid].update({"folder": str(folder), "folder_is_known": True})
+    def _enter_folder(self, find_folder: Callable[[], Path]) -> None:
+        folder = None
+        try:
+            folder = str(find_folder())
+        finally:  # if there is no folder to be had, the report should not wait for one
+            with self._session.ledger() as reports:
+                share = reports[self._index].shares[self._pid]
+                share["folder"], share["folder_is_known"] = folder or share["folder"], True
 
     def relabel(self, reports: list[Report], label: str) -> None:
         reports[self._index].shares[self._pid]["label"] = label

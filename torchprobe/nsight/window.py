@@ -11,6 +11,7 @@ from typing import Any, overload
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from torchprobe.common import cuda_start
 from torchprobe.common.gpu_wait import wait_for_gpu
 from torchprobe.common.patches import Handle
 from torchprobe.common.torch_private import never_compiled
@@ -64,7 +65,15 @@ class _Window:
         if now.windows > 1:
             return
         self._trigger_ends, self._device, self._booking = [], None, None
-        self._start_cuda_profiler()
+        try:
+            self._start_cuda_profiler()
+            self._open_report(label)
+        except BaseException:  # a signal handler's, such as Ctrl-C while the GPU was awaited
+            self.close()
+            raise
+        now.changed()
+
+    def _open_report(self, label: str) -> None:
         with harmless("opening an Nsight window"):
             session = current_session()
             with _ledger(session) as reports:
@@ -72,7 +81,6 @@ class _Window:
                 self._trigger_ends.append(start_range(TRIGGER_DOMAIN, TRIGGER_RANGE))
             if session:
                 self._sigterm_guard = before_dying_of_sigterm(self._end_trigger)
-        now.changed()
 
     def relabel(self, label: str) -> None:
         if now.windows != 1:
@@ -84,7 +92,12 @@ class _Window:
 
     def _start_cuda_profiler(self) -> None:
         """Only once the job has started CUDA itself. Starting it here would break a child that the job forks."""
-        if self._device is not None or not torch.cuda.is_initialized():
+        if self._device is not None:
+            return
+        if not torch.cuda.is_initialized():
+            # Among several ranks, the current device is not yet this rank's own as CUDA starts.
+            if ranks.current_rank()[1] == 1:
+                cuda_start.when_cuda_starts(self._start_with_cuda)
             return
         with harmless("cudaProfilerStart"):
             run = _running()
@@ -93,6 +106,10 @@ class _Window:
                 _comes_to_rest(device)
                 torch.cuda.profiler.start()
             self._device = device
+
+    def _start_with_cuda(self) -> None:
+        torch.cuda.profiler.start()
+        self._device = torch.cuda.current_device()
 
     def _stop_cuda_profiler(self, device: int) -> None:
         with harmless("cudaProfilerStop"), torch.cuda.device(device):
@@ -113,6 +130,7 @@ class _Window:
         if now.windows:
             return
         now.changed()
+        cuda_start.stop_waiting(self._start_with_cuda)
         try:
             if self._device is not None:
                 self._stop_cuda_profiler(self._device)
