@@ -108,9 +108,9 @@ def test_modules_beside_the_script_keep_their_names(flags):
 
 
 def test_our_imports_run_no_module_beside_the_script():
-    for name in ("click", "wrapt", "psutil", "rich", "nvtx", "orjson", "jinja2"):
+    for name in ("click", "wrapt", "msgspec", "rich", "nvtx", "orjson", "jinja2"):
         script(f"print('the users {name}')", name=f"given/{name}.py")
-    script("import psutil", MODEL, UNEDITED, "import orjson", name="given/train.py")
+    script("import wrapt", MODEL, UNEDITED, "import orjson", name="given/train.py")
     outcome = assert_same_as_python("train.py", fresh=True, warnings=0)
     assert outcome.stdout.count("the users") == 2 and "12 train steps" in outcome.stderr
 

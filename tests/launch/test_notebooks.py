@@ -41,7 +41,7 @@ def cell(kernel):
 
 def test_each_cell_is_a_run_of_its_own_with_its_report_inline(cell):
     status, outputs = cell(f"%%torchprobe --trace 3  # the fourth step\n{UNEDITED}\nstep + 100")
-    assert status == "ok" and "12 train steps" in outputs["text/html"].replace("&nbsp;", " ")
+    assert status == "ok" and "trace-train-3.json" in outputs["text/html"]
     assert outputs["stdout"].startswith("loss") and outputs["text/plain"].endswith("111")
     assert cell(UNEDITED)[1].get("stderr", "") == ""
     assert cell(f"%%torchprobe\n{UNEDITED.replace('12', '7')}")[0] == "ok"

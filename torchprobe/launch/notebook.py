@@ -32,8 +32,6 @@ def _parse_flags(line: str) -> dict[str, str]:
         leading, rest = split_leading(shlex.split(line, comments=True))
     except ValueError as error:
         raise UsageError(f"%%torchprobe {line}: {error}.") from None
-    if rest:
-        raise UsageError(f"%%torchprobe takes only flags, not {rest[0]!r}. The code goes on the lines below it.")
     known, flags = [*WITH_VALUE, *SWITCHES], {}
     for word in leading:
         name, has_value, value = word[2:].partition("=")
@@ -43,6 +41,8 @@ def _parse_flags(line: str) -> dict[str, str]:
         if not has_value:
             raise UsageError(f"--{name} needs a value.")
         flags[name.replace("-", "_")] = value
+    if rest:
+        raise UsageError(f"%%torchprobe takes only flags, not {rest[0]!r}. The code goes on the lines below it.")
     if "capture" in flags and not profiler_attached():
         raise UsageError("--capture needs a kernel that nsys has started. Use --trace here, which needs no nsys.")
     return flags
