@@ -65,6 +65,38 @@ def write_run(*ranks, name="run", attempt=0, start_us=None, **about):
     return Path(name)
 
 
+def write_samples(run, stacks, samples, rank=0):
+    """`stacks` are lists of (file, line, function), outermost first. A sample is (at_us, phase, stack, ms)."""
+    frames = list(dict.fromkeys(frame for stack in stacks for frame in stack))
+    numbered = {
+        "frames": dict(enumerate(frames)),
+        "stacks": {n: list(map(frames.index, s)) for n, s in enumerate(stacks)},
+    }
+    at_us, phases, numbers, lengths = zip(*samples, strict=True)
+    places = list(dict.fromkeys(phases))
+    row = {
+        "start_us": at_us[0],
+        "places": [["train", phase] for phase in places],
+        "after_us": [us - at_us[0] for us in at_us],
+        "weight_us": [ms * 1000 for ms in lengths],
+        "cpu_percent": [100] * len(samples),
+        "stack": numbers,
+        "place": list(map(places.index, phases)),
+        "flags": [0] * len(samples),
+        "workers_us": {0: 5},
+    }
+    for table, content in (("stacks", numbered), ("samples", row)):
+        (run / f"rank{rank}/{table}.0.jsonl").write_text(json.dumps({"format": 1} | content) + "\n")
+    return run
+
+
+def sampled_run(stacks, count=50, name="run", **usual):
+    """A run with one sample in the `other` of each step, which takes the `stacks` in turn."""
+    run = write_run(steps(count, noise=0, **usual), name=name)
+    starts = [json.loads(line)["start_us"] for line in (run / "rank0/steps.0.jsonl").read_text().splitlines()]
+    return write_samples(run, stacks, [(us + 1, None, n % len(stacks), 10) for n, us in enumerate(starts)])
+
+
 def _printed(command, *args):
     with contextlib.redirect_stdout(io.StringIO()) as out:
         result = command(*args)

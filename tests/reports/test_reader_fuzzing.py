@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from synthetic_captures import write_export
-from synthetic_runs import compared, report_json, report_text, steps, write_run
+from synthetic_runs import compared, report_json, report_text, steps, write_run, write_samples
 
 from torchprobe.analysis.run.progress import latest_progress
 from torchprobe.errors import InputError
@@ -39,9 +39,33 @@ def full_run():
     extras = {"device": {"forward": 9, "other": 1}, "events": {"gc_ns": 5}, "samples": 8, "flops": 1e9}
     train = [step | extras | {"allocated_bytes": step["step"] << 22, "rss_bytes": 1 << 30} for step in steps(12)]
     train[8]["device"] = {"forward": 3000}
+    train[6] |= {"pauses_ns": {"gc": {"other": 5}}, "loader": {"num_workers": 2}, "events": {"epoch_start": 1}}
     write_run(train[:5], peak_flops=1e12)
     write_run(train[3:] + steps(2, stage="validation"), train, attempt=1, peak_flops=1e12, device_bytes=1 << 30)
     Path("run/rank0/outside.1.jsonl").write_text('{"format": 1, "spans": {"setup": [1, 5]}}\n')
+    stacks = [[("train.py", 3, "main"), ("train.py", line, "log")] for line in (7, 8)]
+    samples = [(1_700_000_000_000_000 + 9000 * n, ("forward", None)[n % 2], n % 2, 9) for n in range(12)]
+    write_samples(Path("run"), stacks, samples)
+    sync = {"stack": 0, "part": "other", "count": 1, "wait_ns": 9e6}
+    for name, row in {
+        "rank0/syncs.0": {
+            "stage": "train",
+            "step": 7,
+            "busy_ns": {"other": 1},
+            "idle_ns": {"forward": 9},
+            "syncs": [sync],
+        },
+        "rank0/compiles.0": {
+            "start_us": 1,
+            "duration_ns": 5,
+            "code": 0,
+            "guard": "x",
+            "frame": ["a", 1, "f"],
+            "hit_limit": True,
+        },
+        "rank1/outside.1": {"end_us": 1.8e15, "gap_ns": 5, "probe_ns": 5, "pauses_ns": {"gc": {"gap": 3}}},
+    }.items():
+        Path(f"run/{name}.jsonl").write_text(json.dumps({"format": 1} | row) + "\n")
     return sorted(Path("run").glob("*/*"))
 
 

@@ -1,5 +1,8 @@
+import os
 import pickle
 import re
+import shutil
+import subprocess
 from html.parser import HTMLParser
 from pathlib import Path
 from urllib.parse import unquote
@@ -7,7 +10,7 @@ from urllib.parse import unquote
 import pytest
 from support import python
 from synthetic_captures import write_export
-from synthetic_runs import compared, report_json, report_text, steps, synchronised, write_run
+from synthetic_runs import compared, report_json, report_text, sampled_run, steps, synchronised, write_run
 
 from torchprobe.common import units
 from torchprobe.errors import InputError
@@ -75,6 +78,40 @@ def test_users_text_stays_text():
     for text in (closing_summary(directory), compared(directory, directory, as_json=False)[1]):
         assert SHOWN in text and "\x1b" not in text
     assert HOSTILE in report_json(directory)["stages"][HOSTILE[:12]]["spans"]
+
+
+def test_the_flame_graph_zooms_and_is_searched_in_a_browser():
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium on PATH")
+    main = ("train.py", 9, "main")
+    stacks = [[main, ("train.py", 3, "plot")]] * 3 + [[main, ("train.py", 5, "</script><b>upload")]]
+    report_text(sampled_run(stacks, 48, other=34.01), "page.html")
+    # The page runs no script but its own, so a page around it does the clicking.
+    Path("user.html").write_text(
+        """<iframe src="page.html" onload="
+        const page = this.contentDocument, box = (text) => page.querySelector(`[title*='${text}']`);
+        const search = page.getElementById('flame-search');
+        search.value = 'PLOT';
+        search.dispatchEvent(new Event('input'));
+        box('upload').click();
+        const seen = [page.getElementById('flame-status').textContent, box('upload').style.width, box('plot').hidden];
+        page.getElementById('flame-reset').click();
+        document.title = [...seen, box('upload').style.width, box('plot').className].join('|');
+        "></iframe>"""
+    )
+    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
+    flags += " --disable-component-update --user-data-dir=profile --allow-file-access-from-files --dump-dom"
+    flags += " --no-sandbox" * (os.geteuid() == 0)
+    command = [chromium, *flags.split(), Path("user.html").absolute().as_uri()]
+    shown = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
+    assert "<title>Matches take 37.5% of the time.|100%|true|25%|user found</title>" in shown
+
+
+def test_a_spike_that_the_chart_cuts_off_is_marked():
+    run = steps()
+    run[40]["other"] = 300
+    report_text(write_run(run), "page.html")
+    assert re.search(r"cut off, up to 33\d ms", Page("page.html").text)
 
 
 def test_html_does_not_overwrite_a_file_of_another_kind():

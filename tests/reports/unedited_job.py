@@ -50,6 +50,8 @@ MODELS = {
 }
 torch.backends.cudnn.enabled = False
 model = plain_model = nn.Sequential(*MODELS[job.model]()).to(job.device)
+if job.work_seconds:
+    model.register_forward_hook(lambda *_: time.sleep(job.work_seconds))
 if "RANK" in os.environ:
     torch.distributed.init_process_group(
         "gloo", os.environ.get("RENDEZVOUS"), rank=rank, world_size=int(os.environ["WORLD_SIZE"])
@@ -63,7 +65,7 @@ optimizer = torch.optim.AdamW(model.parameters())
 def batches(count):
     samples = Samples(count * job.batch - 3)
     if job.loader:
-        return DataLoader(samples, job.batch, shuffle=True, num_workers=job.workers)
+        return DataLoader(samples, job.batch, shuffle=True, num_workers=job.workers, persistent_workers=job.workers > 0)
     return list(zip(samples.inputs.split(job.batch), samples.labels.split(job.batch), strict=True))
 
 
@@ -75,7 +77,6 @@ for _ in range(job.epochs):
         if step == job.stall_at and job.slow_rank in (-1, rank):
             time.sleep(2)
         nn.functional.cross_entropy(model(inputs.to(job.device)), labels.to(job.device)).backward()
-        time.sleep(job.work_seconds)
         if position % job.accumulate:
             continue
         optimizer.step()

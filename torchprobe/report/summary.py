@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -62,8 +62,11 @@ def _time_lines(report: dict[str, Any], last: str) -> list[str]:
         lines.append(", ".join([steps, f"median {format_ms(stage['step_ms']['p50'])}", *rates(stage)]))
     if len(trials) > MAX_TRIALS:
         lines.append(f"The report has {counted(len(trials) - MAX_TRIALS, 'more trial')}.")
-    if largest := [line for line in report["lines"][:MAX_LINES] if line["share"] >= MIN_SHARE]:
-        named = ", ".join(f"{line_name(line)} {format_share(line['share'])}" for line in largest)
+    by_line: dict[str, float] = defaultdict(float)
+    for line in report["lines"]:  # one line may be in several phases
+        by_line[line_name(line)] += line["share"]
+    largest = sorted(by_line.items(), key=lambda entry: -entry[1])[:MAX_LINES]
+    if named := ", ".join(f"{name} {format_share(share)}" for name, share in largest if share >= MIN_SHARE):
         lines.append(f"Largest lines after start-up: {named}")
     return lines if main else [*lines, NO_STEPS]
 

@@ -140,7 +140,7 @@ class SyncsRow(Record, gc=False):
     """One inspected step on a GPU: how long the GPU had work, and where the host waited for it."""
 
     stage: str
-    step: int
+    step: float
     busy_ns: dict[str, float]
     idle_ns: dict[str, float]
     syncs: list[Sync]

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from torchprobe.events import TRAIN
 from torchprobe.rundir.layout import RankFolder
 
@@ -34,11 +36,14 @@ class Account:
 
 
 def make_account(folder: RankFolder, tables: RankTables, reader: Reader) -> Account:
+    evidence = read_evidence(folder, [process.attempt for process in tables.processes], reader)
+    for rows in tables.stages:
+        if watched := [row.step for row in evidence.syncs if row.stage == rows.stage]:
+            rows.columns["events.watched"] = np.isin(rows["step"], watched)
     timings = [time_steps(rows) for rows in sorted(tables.stages, key=lambda rows: rows.trial)]
     longest = max(timings, key=lambda timing: (timing.steps.stage == TRAIN, timing.host.sum()), default=None)
     main = [timing for timing in timings if longest and timing.steps.stage == longest.steps.stage]
     side = [timing for timing in timings if longest and timing.steps.stage != longest.steps.stage]
-    evidence = read_evidence(folder, [process.attempt for process in tables.processes], reader)
     ledger = keep_ledger(tables.processes, main, side, evidence)
     located = locate_samples([*main, *side], evidence)
     times = [time for tail in ledger.tails for time in tail_times(tail, evidence)]

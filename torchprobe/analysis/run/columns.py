@@ -22,7 +22,7 @@ Columns = dict[str, Array]
 PARTS = (*PHASES, "other", "gap")
 """Where a step's time can be. `other` is in the step and in no phase, and `gap` is between it and the step before."""
 DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER, GAP = range(len(PARTS))
-EVENTS = ("gc_ns", "compile", "alloc_retry", "checkpoint", "epoch_start", "nested", "window", "error")
+EVENTS = ("gc_ns", "compile", "alloc_retry", "checkpoint", "epoch_start", "nested", "window", "watched", "error")
 COUNTS = ("samples", "tokens", "flops")
 MEMORY = {
     "peak_bytes": "GPU peak",
@@ -59,7 +59,7 @@ class StageRows:
     """The steps of one stage, in one trial, on one rank.
 
     Beside the table's own columns there are `attempt`, `line`, and `age`, which counts the stage's steps from the
-    start of the attempt or trial.
+    start of the attempt or trial. The event `watched` marks the steps that are in the table of syncs.
     """
 
     stage: str

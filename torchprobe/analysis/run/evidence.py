@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 
@@ -80,11 +81,17 @@ def read_evidence(folder: RankFolder, attempts: list[int], reader: Reader) -> Ev
 def _read_stacks(rows: list[StacksRow]) -> dict[int, Frames]:
     frames = {number: Frame(*frame) for row in rows for number, frame in row.frames.items()}
     return {
-        number: tuple(map(frames.__getitem__, stack))
+        number: _without_comprehensions([frames[frame] for frame in stack])
         for row in rows
         for number, stack in row.stacks.items()
         if stack and all(frame in frames for frame in stack)
     }
+
+
+def _without_comprehensions(stack: list[Frame]) -> Frames:
+    """A comprehension or lambda has a frame of its own, and to a reader it is the line on which it stands."""
+    inner = (frame for caller, frame in pairwise(stack) if not (frame.function[:1] == "<" and frame[:2] == caller[:2]))
+    return stack[0], *inner
 
 
 def _sample_batch(rows: list[SamplesRow]) -> list[tuple[SamplesRow, Array]]:

@@ -18,7 +18,7 @@ WORST_STEPS = 10
 
 def rank_figures(timing: Timing, about: Row, rank: int) -> Figures:
     steps, steady = timing.steps, timing.steady
-    past_warm_up = timing.timed & ~timing.warm_up & ~steps.had("window")
+    past_warm_up = timing.timed & ~timing.warm_up & ~steps.had("window") & ~steps.had("watched")
     times = timing.total[past_warm_up | steady]
     pace = timing.pace
     percentiles = np.quantile(times, (0.5, 0.9, 0.99)).tolist()

@@ -71,9 +71,9 @@ def gpu_use(account: Account) -> GpuUse | None:
     timing = max(account.main, key=lambda timing: len(timing.steps), default=None)
     if not timing or not timing.on_device or timing.steady.sum() < MIN_STEADY_STEPS:
         return None
-    of_stage = [row for row in account.evidence.syncs if row.stage == timing.steps.stage]
-    steady = np.isin([float(min(max(row.step, -1), 2**53)) for row in of_stage], timing.steps["step"][timing.steady])
-    if not (rows := [row for row, is_steady in zip(of_stage, steady, strict=True) if is_steady]):
+    ordinary = timing.steps.had("watched") & ~timing.warm_up & ~timing.steps.had("window")
+    numbers = set(timing.steps["step"][ordinary].tolist())
+    if not (rows := [row for row in account.evidence.syncs if row.stage == timing.steps.stage and row.step in numbers]):
         return None
     lines: dict[tuple[Frame, str], SyncLine] = {}
     waits: dict[tuple[Frame, str], list[float]] = defaultdict(lambda: [0.0] * len(rows))
@@ -133,8 +133,8 @@ def find_gpu_waits(account: Account, use: GpuUse, syncing: list[SlowLine], expla
 
 
 def _sync_finding(account: Account, use: GpuUse, worst: SyncLine, ms: float) -> Finding:
-    often = "in some steps" if worst.count < 1 else f"{counted(round(worst.count), 'time')} a step"
-    others = f", as do {counted(len(use.syncs) - 1, 'more line')}" if len(use.syncs) > 1 else ""
+    often = {0: "in some steps", 1: "once a step"}.get(round(worst.count), f"{worst.count:,.0f} times a step")
+    others = f" (one of {len(use.syncs)} lines that do)" if len(use.syncs) > 1 else ""
     message = (
         f"{worst.place} waits for the GPU {often}{others}, so the host and the GPU work in turns. "
         f"Without that the job would save about {amount(account.ledger, ms)}."

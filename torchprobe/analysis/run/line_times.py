@@ -125,6 +125,7 @@ def stack_times(timing: Timing, located: StepSamples, is_main: bool, evidence: E
                 is_work &= ~chosen
                 host_work = np.maximum(host_work - paused, 0)
 
+        host_work = np.maximum(host_work - timing.pauses.get(("probe", part), 0), 0)
         is_inspected = is_work & (samples["flags"] & INSPECTED_FLAG > 0)
         seen = np.unique(rows[is_inspected]) if is_inspected.any() else np.arange(len(host_work))
         usual_ms = _USUAL_FACTOR * np.median(host_work[thinned(seen)])

@@ -161,4 +161,4 @@ def _is_a_first_time(timing: Timing) -> Array:
     # A short last batch and the return from eval mode each make torch.compile compile one more variant.
     at_an_edge = epoch_start | np.append(epoch_start[1:], epoch_start.any()) | timing.after_other_stage | had("nested")
     compiles = had("compile") | (timing.paused("compile") > 0)
-    return np.asarray(timing.warm_up | had("window") | had("error") | (compiles & at_an_edge))
+    return np.asarray(timing.warm_up | had("window") | had("watched") | had("error") | (compiles & at_an_edge))

@@ -64,7 +64,7 @@ def find_collections(account: Account, slow_lines: list[SlowLine], about: Row) -
     message += f" It runs at {place}." if place else ""
     action = "Call gc.freeze() after set-up, so that collections skip the objects that stay."
     if place and "collect(" in (source_line(place.frame.file, place.frame.line, about["start_us"]) or ""):
-        action = f"Remove that gc.collect(), or call it far less often. If it has to stay: {action}"
+        action = f"Remove that gc.collect(), or call it far less often. {action}"
     if (about["world_size"] or 1) > 1:
         message += " The other ranks wait for each of these pauses."
         action += " So that ranks pause together, call gc.disable() and collect at the same step on every rank."

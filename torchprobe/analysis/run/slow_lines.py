@@ -16,6 +16,7 @@ MIN_SAMPLES = 5
 _WAITING_CPU = 0.2
 """Below this use of the processor a line is waiting. One that computes gets more, even on a busy machine."""
 _PAUSE_FACTOR = 4
+_ALWAYS_SAMPLED_MS = 150  # shorter pauses may fall between samples, and so cannot be counted
 _MIN_OWN_SHARE = 0.1  # of a line's time with its collections; a line with less does little but collect
 
 
@@ -107,10 +108,10 @@ def slow_line_finding(line: SlowLine, account: Account) -> Finding:
     if inner and not place:
         message += f" Of the lines that it calls, {inner} takes the most."
     is_occasional = sum(steps.values()) >= line.ms / 2 and len(steps) <= ledger.steps / 2 and line.gc_ms < line.ms / 2
-    if is_occasional:
-        message += (
-            f" It holds up {counted(len(steps), 'step')}, by about {format_ms(sum(steps.values()) / len(steps))} each."
-        )
+    if is_occasional and (each_ms := sum(steps.values()) / len(steps)) >= _ALWAYS_SAMPLED_MS:
+        message += f" It holds up {counted(len(steps), 'step')}, by about {format_ms(each_ms)} each."
+    elif is_occasional:
+        message += " It holds up only some of the steps."
     if line.gc_ms >= line.ms / 10:
         message += f" Of that, {format_share(line.gc_ms / line.ms)} is garbage collection that its objects cause."
     is_waiting = sum(time.cpu * time.ms for time in line.times) < _WAITING_CPU * line.ms

@@ -14,6 +14,7 @@ WARM_UP_STEPS = 3
 COMPILING_STEPS = 10
 BLOCKS = 5
 MIN_STEADY_STEPS = BLOCKS
+MAX_WATCHING_FACTOR = 10
 MAX_SORTED = 20_000
 
 
@@ -52,6 +53,11 @@ class Timing:
             for part, paused in _recorded_pauses(self, kind).items():
                 pauses[kind, part] = np.minimum(paused, left[part])
                 left[part] -= pauses[kind, part]
+        if (watched := self.steps.had("watched")).any():
+            # Watching a step for syncs slows its Python down, and that is our own time.
+            for part, usual in enumerate(self.usual):
+                pauses["probe", part] = np.clip(left[part] - usual, 0, MAX_WATCHING_FACTOR * usual) * watched
+                left[part] -= pauses["probe", part]
         return left, pauses
 
     def paused(self, kind: str) -> Array:
@@ -100,7 +106,7 @@ def time_steps(steps: StageRows) -> Timing:
         # What happens in most steps is the steady state, unless it is our own doing.
         if np.count_nonzero(unusual & steady) * 2 <= np.count_nonzero(steady):
             steady &= ~unusual
-    steady = _narrowed(steady, ~steps.had("window"))
+    steady = _narrowed(steady, ~steps.had("window"), ~steps.had("watched"))
     return Timing(steps, host, elapsed, elapsed.sum(axis=0), on_device, timed, away, after_other_stage, warm_up, steady)
 
 
