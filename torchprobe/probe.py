@@ -19,6 +19,8 @@ from torchprobe.errors import InputError, OptionError
 from torchprobe.events import TRAIN, Listener
 from torchprobe.hooks.checkpoints import CheckpointTimer
 from torchprobe.hooks.ready_made import ReadyMadeRanges
+from torchprobe.lines.compilations import Compilations
+from torchprobe.lines.listener import Lines
 from torchprobe.listeners.device_timer import DeviceTimer
 from torchprobe.listeners.garbage import GarbageRanges
 from torchprobe.listeners.resident import ResidentMemory
@@ -64,6 +66,8 @@ def _built_in_listeners(options: Options) -> list[Listener]:
         (TraceWindows, True),
         (GarbageRanges, profiler_attached()),
         (DeviceStats, True),
+        (Compilations, True),
+        (Lines, True),  # the last inspector, since it takes the most early steps
     ]
     return [kind() for kind, is_wanted in wanted if is_wanted]
 

@@ -50,7 +50,7 @@ def report_metrics():
 
 
 def train(loader, epochs=1, model=None):
-    model = model or Model(4, 4)
+    model = Model(4, 4) if model is None else model
     optimizer, step = torch.optim.SGD(model.parameters(), 0.1), 0
     began = time.perf_counter()
     for _ in range(epochs):

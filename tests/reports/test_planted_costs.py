@@ -61,14 +61,14 @@ def test_a_job_without_steps_has_its_ledger_and_lines_and_is_told_what_to_mark()
         """
         import time, torch, torchprobe as tp
         with tp.Probe(output="run"):
-            time.sleep(0.3)
-            time.sleep(1.2), "password=hunter2"  # PLANTED wait
+            time.sleep(0.5)
+            time.sleep(2), "password=hunter2"  # PLANTED wait
         """
     )
     summary = python(path).stderr
     report = report_json("run")
-    assert (report["lines"][0]["line"], report["lines"][0]["source"]) == (planted("wait", path), 'time.sleep(1.2), "…"')
-    assert report["lines"][0]["share"] == pytest.approx(0.8, abs=0.1) and report["wall"]["other"] >= 1.5
+    assert (report["lines"][0]["line"], report["lines"][0]["source"]) == (planted("wait", path), 'time.sleep(2), "…"')
+    assert report["lines"][0]["share"] == pytest.approx(0.8, abs=0.1) and report["wall"]["other"] >= 2.5
     assert "probe.steps" in summary and f"train.py:{planted('wait', path)}" in summary
     text = report_text("run", "page.html") + Path("page.html").read_text()
     assert "hunter2" not in text and not any(b"sleep" in file.read_bytes() for file in Path("run/rank0").iterdir())

@@ -43,8 +43,6 @@ class _Scale:
 
 def compare_runs(before: Report, after: Report, threshold_percent: float) -> Report:
     """Total time, step time and memory can be regressions. The parts of the time explain them."""
-    if not 0 <= threshold_percent < 1e9:
-        raise InputError(f"the threshold must be a percentage such as 10, not {threshold_percent}.")
     main = before["main_stage"] or "train"
     for run in (before, after):
         if run["stages"].get(main, {}).get("steady_steps", 0) < MIN_STEADY_STEPS or not run["per_step"]:

@@ -18,7 +18,7 @@ from .columns import GAP, PARTS, Array
 from .evidence import Evidence
 from .ledger import ENTRY_OF_PART, Tail
 from .places import Place
-from .timing import Timing, thinned
+from .timing import MIN_STEADY_STEPS, Timing, thinned
 
 _USUAL_FACTOR = 1.5
 _USUAL_MARGIN_MS, _LONG_MARGIN_MS = 0.2, 20
@@ -110,6 +110,8 @@ def stack_times(timing: Timing, located: StepSamples, is_main: bool, evidence: E
     syncing = {evidence.places[sync.stack].frame for row in evidence.syncs for sync in row.syncs}
     waits_for_gpu = np.array([place.waits_for_gpu or place.frame in syncing for place in evidence.places])
     step_names = np.where(timing.warm_up, 0, timing.steps["start_us"])
+    inspected = np.unique(located.rows[located.samples["flags"] & INSPECTED_FLAG > 0])
+    seen = thinned(inspected if len(inspected) >= MIN_STEADY_STEPS else np.arange(len(timing.steps)))
     for part in range(len(PARTS)):
         in_part = (located.samples["part"] == part) & (timing.host[part][located.rows] > 0)
         samples, rows = located.samples[in_part], located.rows[in_part]
@@ -127,8 +129,7 @@ def stack_times(timing: Timing, located: StepSamples, is_main: bool, evidence: E
 
         host_work = np.maximum(host_work - timing.pauses.get(("probe", part), 0), 0)
         is_inspected = is_work & (samples["flags"] & INSPECTED_FLAG > 0)
-        seen = np.unique(rows[is_inspected]) if is_inspected.any() else np.arange(len(host_work))
-        usual_ms = _USUAL_FACTOR * np.median(host_work[thinned(seen)])
+        usual_ms = _USUAL_FACTOR * np.median(host_work[seen])
         classes = np.searchsorted([usual_ms + _USUAL_MARGIN_MS, usual_ms + _LONG_MARGIN_MS], host_work)
         for length in range(_LONG + 1):
             chosen = is_work & (classes[rows] == length)
