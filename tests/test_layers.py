@@ -1,56 +1,89 @@
-"""Imports point one way: cli and launch, then adapters, then the core, then reports, then analysis."""
+"""Imports point down the list of layers and form no circle, lazy and type-only imports included."""
 
 import ast
+import graphlib
 
 import pytest
 from support import ROOT, python
 
 SOURCES = sorted([*(ROOT / "torchprobe").rglob("*.py"), *(ROOT / "adapters").glob("*.py")])
-FRAMEWORKS = ("lightning", "pytorch_lightning", "lightning_fabric", "transformers", "torch_geometric")
-SHARED = ("errors", "rundir", "events", "common")
+FRAMEWORKS = {"lightning", "pytorch_lightning", "lightning_fabric", "transformers", "torch_geometric"}
+FEATURES = {"memory", "nsight", "publish", "listeners", "lines", "liveness"}
+LAYERS = [
+    {"", "__main__"},
+    {"cli", "launch"},
+    {"adapters"},
+    {"adapter", "hooked_steps"},
+    {"probe"},
+    {"hooks"},
+    FEATURES,
+    {"recording"},
+    {"report"},
+    {"analysis"},
+    {"rundir"},
+    {"options", "schedule", "events", "errors", "log", "common"},
+]
+DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 
 
 def module_name(path):
-    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removeprefix("torchprobe.")
+    """Without the package's own name, which is the empty string."""
+    parts = [part for part in path.relative_to(ROOT).with_suffix("").parts if part != "__init__"]
+    return ".".join(parts[parts[0] == "torchprobe" :])
 
 
-def imports_of(path):
-    """Ours without the package's name. Those that only a type checker reads do not count."""
-    pending = [ast.parse(path.read_text())]
-    while pending:
-        node = pending.pop()
+MODULES = {module_name(path): path for path in SOURCES}
+
+
+def names_imported(path):
+    package = ["torchprobe", *filter(None, module_name(path.with_name("__init__.py")).split("."))]
+    for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            package = ["torchprobe", *module_name(path).split(".")[: -node.level]] if node.level else []
-            yield from (".".join(filter(None, [*package, node.module, alias.name])) for alias in node.names)
-        elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-            pending += ast.iter_child_nodes(node)
+            base = package[: len(package) + 1 - node.level] if node.level else []
+            yield from (".".join(filter(None, [*base, node.module, alias.name])) for alias in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
+            yield from (argument.value for argument in node.args if isinstance(argument, ast.Constant))
 
 
-def within(name, *packages):
-    return any(name == package or name.startswith(f"{package}.") for package in packages)
+def modules_imported(path):
+    for name in names_imported(path):
+        if top(name) == "torchprobe":
+            name = name.removeprefix("torchprobe").lstrip(".")
+            yield name if name in MODULES else name.rpartition(".")[0]
 
 
-@pytest.mark.parametrize("path", SOURCES, ids=module_name)
-def test_imports_point_one_way(path):
-    module, imported = module_name(path), set(imports_of(path))
-    ours = {name.removeprefix("torchprobe.") for name in imported if within(name, "torchprobe")}
+def top(name):
+    return name.partition(".")[0]
 
-    def found(names, *packages):
-        return {name for name in names if within(name, *packages)}
 
-    if not within(module, "cli", "__main__", "launch"):
-        assert not found(ours, "cli", "launch")
-        if not within(module, "adapters"):
-            assert not found(ours, "adapters")
-    if not within(module, "adapters"):
-        assert not found(imported, *FRAMEWORKS)
-    if within(module, "analysis", "report"):
-        assert not found(imported, "torch", "nvtx")
-        assert ours == found(ours, "analysis", *SHARED, *["report", "__version__"] * within(module, "report"))
-    if within(module, "listeners") and module != "listeners.defaults":
-        assert not found(ours, "listeners")
+def test_there_is_no_import_circle():
+    graph = {name: set(modules_imported(path)) - {name} for name, path in MODULES.items()}
+    assert "recording.timeline" in graph["probe"] and "analysis.kinds" in graph["report.commands"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_imports_point_down(module):
+    ours = {top(name) for name in modules_imported(MODULES[module])} - {top(module)}
+    outside = set(map(top, names_imported(MODULES[module])))
+    assert not {name for name in ours if DEPTH[name] < DEPTH[top(module)]}
+    assert not (top(module) in FEATURES and ours & FEATURES)
+    assert top(module) == "adapters" or not outside & FRAMEWORKS
+    assert top(module) not in ("analysis", "report", "rundir") or not outside & {"torch", "nvtx"}
+
+
+@pytest.mark.parametrize("feature", sorted(FEATURES))
+def test_built_in_listeners_use_only_the_public_api(feature):
+    inner = {f"recording.{name}" for name in ("run", "timeline", "dispatch", "recorder", "inspections")}
+    for path in (ROOT / "torchprobe" / feature).glob("*.py"):
+        assert not inner & set(modules_imported(path)), path
+        assert "run.timeline" not in path.read_text(), path
+
+
+def test_the_top_folder_is_small():
+    assert len([path for path in (ROOT / "torchprobe").iterdir() if path.is_file()]) <= 12
 
 
 def test_help_and_reports_do_not_import_torch():

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torchprobe.common.handlers import raised_by_signal_handler
 
@@ -28,13 +29,14 @@ def say(message: str) -> None:
     """Print a result on stderr, whatever the job's logging level."""
     text = f"torchprobe: {message}\n"
     with ignoring(OSError, ValueError, AttributeError):  # stderr may be full, closed or None
-        if sys.stderr is sys.__stderr__:
+        stream: Any = sys.stderr
+        if stream is sys.__stderr__:
             # Text that is stuck in Python's buffer at exit would turn the job's exit code into 120.
-            sys.stderr.flush()
-            os.write(sys.stderr.fileno(), text.encode(sys.stderr.encoding, "backslashreplace"))
+            stream.flush()
+            os.write(stream.fileno(), text.encode(stream.encoding, "backslashreplace"))
         else:
-            sys.stderr.write(text)
-            sys.stderr.flush()
+            stream.write(text)
+            stream.flush()
 
 
 def warn_once(message: str, topic: str | None = None) -> None:

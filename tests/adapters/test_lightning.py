@@ -127,6 +127,21 @@ def test_the_trainer_can_be_copied_while_it_runs():
     assert len(copies) == 2 and diary.numbers() == [0, 1]
 
 
+def test_unedited_a_sweep_gives_trials_and_the_tuner_its_own_stage():
+    source = """
+        for trial in range(2):
+            task = Task(); task.lr = 0.1
+            trainer = L.Trainer(max_epochs=1, **QUIET)
+            if not trial:
+                L.pytorch.tuner.Tuner(trainer).lr_find(task, make_loader(30), num_training=20, early_stop_threshold=None)
+            trainer.fit(task, make_loader(3))
+    """
+    torchprobe("run", "--output=run", script(MODEL, LIGHTNING_TASK, source))
+    train = [(row["step"], row.get("trial"), row["samples"]) for row in rows("run") if row["stage"] == "train"]
+    assert train == [(step, trial, 2) for trial in (None, 1) for step in range(3)]
+    assert sum(row["stage"] == "tune" for row in rows("run")) == 20
+
+
 def test_metrics_go_to_the_trainers_logger_at_its_own_step():
     import pandas
 

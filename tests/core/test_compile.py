@@ -56,6 +56,22 @@ def test_every_block_compiles_whole_and_once():
     assert len(graphs) == 1 and all(set(step.spans) == {"data"} for step in diary.steps)
 
 
+@pytest.mark.parametrize("name", ["forward", "mine"])
+def test_a_block_kept_in_a_variable_compiles_whole_and_once(name):
+    kept, step, graphs = tp.span(name), tp.step(), Graphs()
+
+    def function(x):
+        with step, kept:
+            return x.sin()
+
+    compiled = torch.compile(function, backend=graphs, fullgraph=True)
+    compiled(torch.ones(2))
+    with tp.Probe() as probe:
+        for _ in probe.steps(range(3)):
+            compiled(torch.ones(2))
+    assert len(graphs) == 1
+
+
 def test_many_functions_compile_through_one_decorator():
     graphs, diary = Graphs(), Diary()
     with tp.Probe(listeners=[diary]):

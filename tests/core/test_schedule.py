@@ -32,11 +32,25 @@ def chosen(schedule, stage="train", horizon=HORIZON):
         (lambda step: step.number == 7, [7]),
         (" 10 : 13 ,\r\n", [10, 11, 12]),
         ("'Every  50 Steps'", [0, 50, 100]),
+        ("steps 10-12", [10, 11, 12]),
+        ("Step 10", [10]),
+        ("first 3", [0, 1, 2]),
+        ("first 2 steps, at step 9", [0, 1, 9]),
+        ("from 3 to 5", [3, 4, 5]),
+        ("every step", list(range(HORIZON))),
+        ("100,110", [100, 110]),
         ("TRAIN 10\N{EN DASH}12", [10, 11, 12]),
     ],
 )
 def test_schedules_choose_their_steps(schedule, steps):
     assert chosen(schedule) == steps
+
+
+@pytest.mark.parametrize("thousand", ["1,000", "1_000", "1k", "1.0K", "1000"])
+def test_a_thousand_as_people_type_it(thousand):
+    assert chosen(thousand, horizon=3000) == [1000]
+    assert chosen(f"every {thousand} steps", horizon=3000) == [0, 1000, 2000]
+    assert chosen(f"5, {thousand}:1,002", horizon=3000) == [5, 1000, 1001]
 
 
 def test_a_stage_applies_to_its_own_part():
@@ -60,6 +74,11 @@ def test_a_timer_chooses_one_step_per_interval(monkeypatch):
         ("13:10", "holds no steps"),
         ("every 0", "repeats before it ends"),
         ("evry 10", "may mean 'every'"),
+        ("every 2,500", "Write 2500 or 2, 500"),
+        ("1,500", "ambiguous"),
+        ("after 100", "'after' where a stage"),
+        ("last 5", "'last' where a stage"),
+        ("epoch 2", "'epoch' where a stage"),
         ("every 3 weeks", "unit"),
         (50, '"every 50"'),
         (613, '"10:13"'),
@@ -92,7 +111,28 @@ def test_schedules_agree_with_a_naive_model(pieces, start, stop):
         assert (steps.first_from(start) in range(start, stop)) == bool(numbers & set(range(start, stop)))
 
 
-WORDS = ["every", "slow", "never", "val", "min", "h", "steps", ":", "-", ",", " ", "_", ".", "0", "7", "9" * 30, "\n"]
+WORDS = [
+    "every",
+    "slow",
+    "never",
+    "val",
+    "min",
+    "h",
+    "steps",
+    "first",
+    "k",
+    "000",
+    ":",
+    "-",
+    ",",
+    " ",
+    "_",
+    ".",
+    "0",
+    "7",
+    "9" * 30,
+    "\n",
+]
 
 
 @given(st.text(max_size=40) | st.lists(st.sampled_from(WORDS), max_size=10).map("".join))

@@ -1,7 +1,9 @@
 import contextlib
 import gc
+import sys
 import threading
 import time
+import traceback
 import weakref
 from collections import Counter
 from pathlib import Path
@@ -11,7 +13,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from loops import Diary
-from support import python, rows, script
+from support import python, rows, script, wait_until
 
 import torchprobe as tp
 from torchprobe.recording import span_kinds, timeline
@@ -200,8 +202,12 @@ def test_a_rerun_cell_closes_the_probe_that_it_left():
     probe.close()
     probe.close()
     assert len(list(Path("run/rank0").glob("attempt.*.json"))) == 3
-    assert not [thread for thread in threading.enumerate() if thread.name == "torchprobe"]
     assert not [callback for callback in gc.callbacks if "torchprobe" in repr(callback)]
+    wait_until(lambda: not [frame for frame in sys._current_frames().values() if _runs_ours(frame)], seconds=30)
+
+
+def _runs_ours(frame):
+    return any(outer.f_code.co_filename.endswith("common/threads.py") for outer, _ in traceback.walk_stack(frame))
 
 
 def test_a_bare_step_starts_a_probe_that_closes_at_exit():

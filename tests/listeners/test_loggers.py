@@ -161,6 +161,40 @@ def test_a_file_goes_once_off_the_training_thread_and_only_if_asked(upload):
     assert client.files == [("trace-train-1.json", False)] * upload and client.metrics == [0, 2, 4]
 
 
+def test_a_broken_logger_costs_only_itself_and_a_network_error_only_its_sample(warnings):
+    class Failing(Client):
+        def __init__(self, error):
+            super().__init__()
+            self.error = error
+
+        def log_metrics(self, metrics, step):
+            if step == 0 and self.error:
+                raise self.error
+            self.metrics.append(step)
+
+    clients = [Failing(ValueError("broken")), Failing(ConnectionRefusedError(111, "refused")), Failing(None)]
+    train(clients, trace="never")
+    assert [client.metrics for client in clients] == [[], [2, 4], [0, 2, 4]] and len(warnings()) == 2
+
+
+def test_a_second_trainers_loggers_take_over():
+    clients = Client(), Client()
+    with tp.Probe(stats="always") as probe:
+        for client in clients:
+            list(probe.start(loggers=[client]).steps(range(2)))
+    assert [client.metrics for client in clients] == [[0, 1], [2, 3]]
+
+
+def test_a_rank_whose_logger_is_a_dummy_keeps_its_files_or_says_so(warnings, monkeypatch):
+    loggers = pytest.importorskip("lightning.pytorch.loggers")
+    pytest.importorskip("mlflow")
+    monkeypatch.setattr(pytest.importorskip("lightning.fabric.utilities").rank_zero_only, "rank", 1)
+    board = loggers.CSVLogger("logs", version=0)
+    train([board, loggers.MLFlowLogger(tracking_uri=Path("store").absolute().as_uri())])
+    [warning] = warnings()
+    assert Path(board.log_dir, TRACE).exists() and "MLFlowLogger works on rank 0 only" in warning
+
+
 def test_what_is_no_logger_is_refused_at_construction():
     with pytest.raises(OptionError, match="SummaryWriter"):
         tp.Probe(logger=object())

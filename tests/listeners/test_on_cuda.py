@@ -1,6 +1,7 @@
 """Windows, timing and statistics on PyTorch's real CUDA code paths."""
 
 import json
+import statistics
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,59 @@ def test_a_host_far_ahead_of_the_device_has_a_bounded_backlog_and_loses_no_step(
     """
     created, *syncs = printed(source)
     assert created <= 4100 and syncs == [0, 0, 0] and len(rows("run")) == 20_000
+    # Each step that fitted into the backlog has its device row, and the first holds none of the earlier work.
+    timed = rows("run", "device")
+    assert [row["step"] for row in timed[:1000]] == list(range(1000)) and sum(timed[0]["device_ns"].values()) < 1e9
+
+
+@pytest.mark.simulator
+def test_short_steps_take_few_events_and_still_place_work_that_is_in_no_phase():
+    source = """
+        held = torch.empty(8, device="cuda")
+        with tp.Probe(output="run") as probe:
+            for _ in probe.steps(range(600)):
+                with tp.span("forward"): sim.cudasim_enqueue_us(2000)
+                sim.cudasim_enqueue_us(1000)
+                with tp.span("backward"): sim.cudasim_enqueue_us(3000)
+                with tp.span("optimizer"): pass
+                torch.cuda.synchronize() if _ % 20 == 19 else None
+        print(calls("cudaEventRecord"))
+    """
+    [recorded], timed = printed(source), rows("run", "device")
+    assert len(timed) == 600 and recorded < 8 * 600
+    for part, ms in {"forward": 2, "other": 1, "backward": 3}.items():
+        assert statistics.median(row["device_ns"][part] for row in timed) == pytest.approx(ms * 1e6, rel=0.1)
+    assert statistics.median(row["queue_ns"]["backward"] for row in timed) > 10e6
+
+
+@pytest.mark.simulator
+def test_a_listeners_time_is_neither_the_hosts_nor_the_gpus():
+    source = """
+        class Slow(tp.Listener):
+            def on_step_start(self, *_): time.sleep(0.05)
+            on_step_end = on_phase = on_step_start
+        held = torch.empty(8, device="cuda")
+        with tp.Probe(output="run", listeners=[Slow()]) as probe:
+            for _ in probe.steps(range(7)):
+                with tp.span("forward"): pass
+        print(0)
+    """
+    printed(source)
+    assert statistics.median(sum(row["device_ns"].values()) for row in rows("run", "device")) < 25e6
+    assert statistics.median(row["duration_ns"] for row in rows("run")) < 25e6 < rows("run")[-1]["probe_ns"] / 10
+
+
+@pytest.mark.simulator
+def test_a_failed_gpu_is_not_called_a_failure_of_ours():
+    source = """
+        held = torch.empty(8, device="cuda")
+        with tp.Probe(output="run", stats="never") as probe:
+            for step in probe.steps(range(9)):
+                if step == 4: sim.cudasim_set_sticky_error(710)
+        sys.stderr.flush(), os._exit(0)
+    """
+    [warning] = warnings_in(python(script(MODEL, SIMULATOR, source), cuda=True).stderr)
+    assert "the GPU has failed in the job's earlier work" in warning and len(rows("run")) == 9
 
 
 @pytest.mark.simulator

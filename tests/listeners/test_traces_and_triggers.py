@@ -48,6 +48,17 @@ def test_a_scheduled_profiler_gets_its_steps_wherever_our_window_falls(first):
     assert sum(event.name == "aten::sum" for event in mine.events()) == 2
 
 
+def test_a_trace_that_would_never_close_is_cut_short_once(warnings):
+    train(250, trace="always")
+    assert traces() == ["trace-train-0-99.json"] and "at most 100 steps" in warnings()[0]
+
+
+def test_a_window_on_a_step_that_never_comes_leaves_no_trace():
+    with tp.Probe(output="run", trace="3") as probe:
+        list(probe.steps(iter(range(3))))
+    assert not traces()
+
+
 def test_slow_steps_get_a_capped_number_of_windows():
     train(60, lambda step: time.sleep(0.8 * (step % 10 == 9)), trace="slow")
     assert len(traces()) == 3 and "trace-train-10-12.json" in traces()

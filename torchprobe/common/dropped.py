@@ -23,7 +23,7 @@ class _CallsForTheDropped:
     @never_compiled
     def __bool__(self) -> bool:
         for key, (reference, callback) in tuple(_watched.items()):
-            if reference() is None and _watched.pop(key, None):
+            if reference() is None and _watched.pop(key, None) is not None:
                 with harmless("tidying up"):
                     callback()
         return False

@@ -46,7 +46,7 @@ def call_as_cuda_starts(callback: Callable[[], None]) -> None:
 
 def current_stream_id(device: int) -> int:
     """Ten times cheaper than making a `Stream`."""
-    return torch._C._cuda_getCurrentStream(device)[0]
+    return torch._C._cuda_getCurrentStream(device)[0]  # type: ignore[no-any-return]
 
 
 # The C functions beneath `torch.cuda.is_current_stream_capturing` and `Event.record`. A build without CUDA has neither.

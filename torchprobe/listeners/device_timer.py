@@ -74,9 +74,9 @@ class DeviceTimer(Listener):
         return ALWAYS if self._has_cuda else NEVER
 
     def on_step_start(self, step: Step) -> None:
-        if self._device is None and (device := self._run.device) is None:
+        device = self._device = self._run.device if self._device is None else self._device
+        if device is None:
             return
-        self._device = device = self._device if self._device is not None else device
         if (stream_id := current_stream_id(device)) != self._stream_id:
             self._stream, self._stream_id, self._is_fresh = torch.cuda.current_stream(device), stream_id, False
         is_full = step.number >= self._full_timing_due.get(step.stage, 0)

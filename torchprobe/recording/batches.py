@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import has_torch_function_unary  # type: ignore[attr-defined]
+from torch.overrides import has_torch_function_unary
 from torch.utils import data
 
 from torchprobe.common.torch_private import loader_settings, shape_without_overrides

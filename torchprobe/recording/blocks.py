@@ -17,7 +17,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Manager = AbstractContextManager[Any]
 
 
-class Block(nullcontext):  # type: ignore[type-arg]
+_NULLCONTEXT: Any = nullcontext
+
+
+class Block(_NULLCONTEXT):
     """A subclass defines a re-entrant `__enter__` and `__exit__`, each marked `never_compiled`.
 
     `nullcontext` is the only context manager that leaves a compiled graph exactly as it was. So Dynamo takes a block

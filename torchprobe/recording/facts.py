@@ -17,7 +17,7 @@ _JSON_OPTIONS = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
 
 def settle_facts(step: Step) -> None:
     """Copy each value as it is now, so that the row keeps no tensor alive and sees no later change."""
-    settled = {}
+    settled: dict[str, Any] = {}
     for key, value in step.facts.items():
         try:
             if key in _OWN_KEYS:

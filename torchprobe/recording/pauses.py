@@ -23,11 +23,11 @@ _MERGE_ABOVE = 2000
 
 
 class _AtCollectionStart(map):  # type: ignore[type-arg]
-    start = property(None, next)  # type: ignore[arg-type]
+    start = property(None, next)
 
 
 class _AtCollectionStop(map):  # type: ignore[type-arg]
-    stop = property(None, next)  # type: ignore[arg-type]
+    stop = property(None, next)
 
 
 def around_collections(

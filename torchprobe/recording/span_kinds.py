@@ -253,8 +253,9 @@ def _choose_methods() -> None:
         plain = _PUSH, Span._exit_nvtx
     else:
         plain = _DO_NOTHING, _DO_NOTHING
-    Span.__enter__, Span.__exit__ = plain  # type: ignore[method-assign]
-    Phase.__enter__, Phase.__exit__ = (Phase.open, Phase.close) if now.timeline else plain  # type: ignore[method-assign,assignment]
+    kind: Any
+    for kind, methods in ((Span, plain), (Phase, (Phase.open, Phase.close) if now.timeline else plain)):
+        kind.__enter__, kind.__exit__ = methods
 
 
 now.watch(_choose_methods)
