@@ -78,7 +78,7 @@ def added_to(bare, device, *ways):
 def plain(device, where):
     ways = ("python", "marked"), ("python", "decorated"), ("torchprobe", "bare"), ("traceml", "traceml")
     marked, decorated, unedited, peer = added_to("bare", device, *ways)
-    targets = (10, 4) if device == "cpu" else (2, 2)
+    targets = (10, 5) if device == "cpu" else (10, 6)
     print_row(f"a step with four marked phases{where}", marked, "traceml-ai", peer, times=targets[0])
     print_row(f"a step under `torchprobe run`{where}", unedited, "traceml-ai", peer, times=targets[1])
     print_row(f"a step with `@tp.step` and `instrument`{where}", decorated, "traceml-ai", peer, times=2)
@@ -94,7 +94,7 @@ def lightning(device, where):
         print_row("of which any Lightning callback costs", empty)
         ways = [("python", f"lightning+callback+{name}") for name in ("profiler", "simple")]
         profiler, simple = added_to("lightning+callback", device, *ways)
-        print_row("`ProbeProfiler`, added to a step with the callback", profiler, "`SimpleProfiler`", simple)
+        print_row("`ProbeProfiler`, added to a step with the callback", profiler, "`SimpleProfiler`", simple, times=1.5)
 
 
 for device in sys.argv[1:] or ("cpu", "cuda"):

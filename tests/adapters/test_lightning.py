@@ -133,7 +133,8 @@ def test_unedited_a_sweep_gives_trials_and_the_tuner_its_own_stage():
             task = Task(); task.lr = 0.1
             trainer = L.Trainer(max_epochs=1, **QUIET)
             if not trial:
-                L.pytorch.tuner.Tuner(trainer).lr_find(task, make_loader(30), num_training=20, early_stop_threshold=None)
+                tuner = L.pytorch.tuner.Tuner(trainer)
+                tuner.lr_find(task, make_loader(30), num_training=20, early_stop_threshold=None)
             trainer.fit(task, make_loader(3))
     """
     torchprobe("run", "--output=run", script(MODEL, LIGHTNING_TASK, source))

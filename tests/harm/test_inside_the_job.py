@@ -83,7 +83,7 @@ def test_the_jobs_handlers_mask_and_threads_are_its_own():
 
 @pytest.mark.parametrize("marked", [False, True])
 def test_none_of_the_users_code_is_called_that_the_job_would_not_call(marked):
-    same(f"""
+    source = f"""
         import collections
         calls = collections.Counter()
         class Sampler:
@@ -106,11 +106,12 @@ def test_none_of_the_users_code_is_called_that_the_job_would_not_call(marked):
         collate = lambda rows: Batch(x=torch.stack(rows).as_subclass(Watched))
         loaders = [DataLoader(Samples(), batch_sampler=Sampler(), collate_fn=collate), DataLoader(Samples(), 2, collate_fn=collate)]
         if {marked}:
-            loaders = [__import__("torch" + "probe").Probe().steps(loader) for loader in loaders]
+            loaders = list(map(__import__("torchprobe").Probe().steps, loaders))
         for loader in loaders * 2:
             for batch in loader: update(batch["x"])
         print(sorted(calls.items()))
-    """)  # noqa: E501
+    """  # noqa: E501
+    same(source if marked else source.replace("torchprobe", "unused"))
     assert [row["samples"] for row in rows("run")] == [2, 2, 1] * 4
 
 
@@ -170,16 +171,15 @@ def test_patched_functions_pickle_script_and_introspect_as_the_originals():
 
 @pytest.mark.parametrize("layers", [False, True])
 def test_a_profiler_that_records_stacks_still_sees_modules(layers):
-    same(
-        f"""
-        if {layers}:
-            __import__("torch" + "probe.adapters.plain").adapters.plain.instrument(model, modules=True)
+    source = f"""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # Kineto logs the time there
+        from torchprobe.adapters.plain import instrument
+        instrument(model, modules={layers})
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], with_stack=True) as mine:
             for (batch,) in make_loader(3): update(batch)
         print(sum(event.name == "aten::linear" for event in mine.events()))
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    """.replace("        with torch", "        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)\n        with torch")
-    )
+    """
+    assert same(source).stdout == "6\n"
 
 
 def test_hook_tables_may_be_in_use_when_marking_takes_over():
@@ -204,6 +204,7 @@ def test_a_trainers_callbacks_are_the_users():
     source = """
         import logging, warnings
         warnings.simplefilter("ignore"), logging.disable(logging.WARNING)
+        transformers.logging.disable_progress_bar()
         class Mine(L.Callback):
             def on_train_end(self, trainer, task): print([type(one).__name__ for one in trainer.callbacks])
         L.Trainer(max_epochs=1, callbacks=[Mine()], **QUIET).fit(Task(), make_loader(2))

@@ -67,6 +67,7 @@ class ActiveRun:
         self._listeners.call("on_start", self)
         cuda_start.when_cuda_starts(self._cuda_has_started)
         self.hooks.on_remove(cuda_start.stop_waiting, self._cuda_has_started)
+        self.timeline.takes_steps = not self.is_finishing
         start_thread("keeping time", self._tick_until_closed)
 
     def _cuda_has_started(self) -> None:

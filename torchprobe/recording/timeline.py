@@ -72,7 +72,9 @@ class Timeline:
         self.outside_spans: SpanTotals = {}
         self.spans = self.outside_spans
         """Where a span that ends now is counted."""
-        self.emitting = self.is_closed = False
+        self.emitting = False
+        self.takes_steps = False
+        """True from when the listeners have started until the Probe closes."""
         self.pauses = Pauses()
         self.finished: deque[OpenStep] = deque()
         self.on_batch: Callable[[], None] = self.finished.clear
@@ -121,7 +123,7 @@ class Timeline:
             if stage == TRAIN:
                 self.training_is_marked = True
         parent = self.step
-        if self.thread is None or self.is_closed or (parent and (thread != self.thread or self.find(stage))):
+        if self.thread is None or not self.takes_steps or (parent and (thread != self.thread or self.find(stage))):
             return None
         if number is None:
             number = self.next_numbers.get(stage, 0)
@@ -276,7 +278,7 @@ class Timeline:
             stop()
 
     def end_all(self) -> None:
-        self.is_closed = True
+        self.takes_steps = False
         self.end_guessed_steps()
         while self.step and self.step.is_open:
             self.end(self.step)
