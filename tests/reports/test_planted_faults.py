@@ -57,7 +57,7 @@ PLANTED = {
     (1, "sample_seconds=0.003 epochs=1"): ("input_bound", None, None, "data"),
     (1, "sample_seconds=0.008 epochs=1 workers=4"): ("input_bound", None, None, "data"),
     (1, "stall_at=41 validation=5"): ("stall", 41, 0, "other"),
-    (1, "leak_mib=2"): ("memory_growth", None, 0, None),
+    (1, "leak_mib=2 work_seconds=0.03"): ("memory_growth", None, 0, None),
     (2, "sample_seconds=0.003 slow_rank=1 epochs=1"): ("straggler", None, 1, "data"),
     (2, "stall_at=17 slow_rank=1 model=cnn epochs=1"): ("stall", 17, 1, "other"),
 }

@@ -84,7 +84,7 @@ for _ in range(job.epochs):
         kept.append(torch.ones(job.leak_mib * 2**18, device=job.device))
         step += 1
         if job.save_every and step % job.save_every == 0 and rank == 0:
-            torch.save([plain_model.state_dict(), torch.ones(2**22)], "checkpoint.pt")
+            torch.save([plain_model.state_dict(), optimizer.state_dict()], "checkpoint.pt")
     model.eval()
     with torch.no_grad():
         for inputs, _ in validation:
