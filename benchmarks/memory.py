@@ -5,17 +5,19 @@ import os
 import statistics
 import subprocess
 import sys
+import time
 from contextlib import contextmanager, nullcontext, suppress
 
 import torch
 from harness import on_simulator, percent, print_row, restart_with_cuda, seconds_of, seconds_of_command, side_by_side
 from torch import nn
+from torch.distributed._tools.mem_tracker import MemTracker
 
 import torchprobe as tp
 
 restart_with_cuda()
 HOST_ONLY = " (simulator: host side only)" if on_simulator() else ""
-WARM_STEPS, TIMED_STEPS = 8, 20
+WARM_STEPS, STEPS_PER_TURN = 150, 300
 
 layer = nn.TransformerEncoderLayer(128, 4, 256, batch_first=True)
 model = nn.TransformerEncoder(layer, 3, enable_nested_tensor=False).cuda()
@@ -40,33 +42,67 @@ def pytorch_history(**settings):
     torch.cuda.memory._record_memory_history(None)
 
 
-def median_step(steps, span=nullcontext):
+def mean_step(steps, span=nullcontext):
     """Each time runs from the end of one step to the end of the next, so it holds all that a Probe does."""
-    steps = iter(steps)
-    times = [seconds_of(lambda: (next(steps), step(span))) for _ in range(WARM_STEPS + TIMED_STEPS)]
+    began = time.perf_counter()
+    for _ in itertools.islice(steps, STEPS_PER_TURN):
+        step(span)
     torch.cuda.synchronize()
-    return statistics.median(times[WARM_STEPS:])
+    return (time.perf_counter() - began) / STEPS_PER_TURN
 
 
-def launch_bound_step(rounds=41):
+def launch_bound_step(rounds=7):
+    """A mean over whole runs, so that it includes inspected steps, with 85% of the GPU taken."""
+    free, total = torch.cuda.mem_get_info()
+    ballast = torch.empty(max(int(free - 0.15 * total), 0), dtype=torch.uint8, device="cuda")
+
     def probed(**options):
         with tp.Probe(**options) as probe:
-            return median_step(probe.steps(itertools.count()), tp.span)
+            steps = iter(probe.steps(itertools.count()))
+            for _ in itertools.islice(steps, WARM_STEPS):
+                step(tp.span)
+            return mean_step(steps, tp.span)
 
     def recorded():
-        with pytorch_history():
-            return median_step(itertools.count())
+        with pytorch_history(max_entries=100_000):
+            return mean_step(itertools.count())
 
     ways = probed, lambda: probed(memory=tp.Memory(stacks="python")), recorded
-    bare, added = [median_step(itertools.count())], [[] for _ in ways]
-    for _ in range(rounds):
-        for way, shares in zip(ways, added, strict=True):
+    bare, added = [mean_step(itertools.count())], [[] for _ in ways]
+    for turn in range(rounds):
+        for way, shares in list(zip(ways, added, strict=True))[: 1 if turn % 3 else None]:
             seconds = way()
-            bare.append(median_step(itertools.count()))
+            bare.append(mean_step(itertools.count()))
             shares.append(seconds / statistics.mean(bare[-2:]) - 1)
-    name, peer = f"launch-bound step of {statistics.median(bare) * 1000:.1f} ms", "PyTorch's default memory history"
-    print_row(f"{name}, default Probe{HOST_ONLY}", added[0], peer, added[2], at_most=0.03, show=percent)
+    name = f"launch-bound step of {statistics.median(bare) * 1000:.1f} ms with 85% of the GPU taken"
+    peer = "PyTorch's default memory history"
+    print_row(f"{name}, default Probe{HOST_ONLY}", added[0], peer, added[2], at_most=0.02, show=percent)
     print_row(f"{name}, while stacks are recorded{HOST_ONLY}", added[1], peer, added[2], show=percent)
+    del ballast
+    torch.cuda.empty_cache()
+
+
+def memory_by_category():
+    """The time that one step gains when it is the one whose memory is split into categories."""
+
+    def added(block):
+        return seconds_of(block) - seconds_of(step)
+
+    def ours():
+        with tp.Probe(inspect="6") as probe:
+            steps = iter(probe.steps(itertools.count()))
+            for _ in itertools.islice(steps, 6):
+                step()
+            next(steps)
+            return added(lambda: (step(), next(steps)))
+
+    def tracked():
+        tracker = MemTracker()
+        tracker.track_external(model, optimizer)
+        with tracker:
+            step()
+
+    side_by_side("memory by category, for one step", ours, "`MemTracker`", lambda: added(tracked), rounds=7, times=10)
 
 
 def entries_per_step():
@@ -86,10 +122,14 @@ def train(entries):
 
 
 def time_first_oom(way, entries):
+    """Our files are on the disk once the block has ended."""
     with tp.watch_oom("oom") if way == "ours" else pytorch_history():
         train(int(entries))
-        seconds = seconds_of(run_out_of_memory)
-        print(seconds + (0 if way == "ours" else seconds_of(torch.cuda.memory._dump_snapshot, "theirs.pickle")))
+        began = time.perf_counter()
+        run_out_of_memory()
+        if way != "ours":
+            torch.cuda.memory._dump_snapshot("theirs.pickle")
+    print(time.perf_counter() - began)
 
 
 def oom_to_disk(entries):
@@ -126,6 +166,7 @@ if sys.argv[1:]:
     time_first_oom(*sys.argv[1:])
 else:
     launch_bound_step()
+    memory_by_category()
     oom_to_disk(38_000)
     report_on_snapshot(20_000, "all", times=3)
     report_on_snapshot(100_000, "python", times=1)

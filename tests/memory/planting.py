@@ -49,8 +49,8 @@ def take_outside_pytorch(mib):
     _taken.append(pointer)
 
 
-def cap_device():
-    torch.cuda.set_per_process_memory_fraction(CAPACITY / torch.cuda.get_device_properties(0).total_memory)
+def cap_device(capacity=CAPACITY):
+    torch.cuda.set_per_process_memory_fraction(capacity / torch.cuda.get_device_properties(0).total_memory)
 
 
 def unmarked(batches, stage=None):
@@ -91,6 +91,10 @@ def run(case, way, folder):
             pass
         else:
             raise AssertionError(f"{case.__name__} did not run out of memory")
+    clean_up()
+
+
+def clean_up():
     while _taken:
         ctypes.CDLL(None).cudaFree(_taken.pop())
     torch.zeros(1, device="cuda", requires_grad=True).sum().backward()  # the engine lets go of a pass that failed

@@ -1,5 +1,6 @@
 """When stacks are recorded, whose history it is, scheduled snapshots, the early warning and tensor cycles."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -12,12 +13,12 @@ MIB = 1 << 20
 
 
 @pytest.mark.cuda
-def test_stacks_are_recorded_only_while_memory_is_at_risk():
+def test_stacks_are_recorded_only_early_in_inspected_steps_and_after_growth():
     run_on_cuda("""
         cap()
 
-        def recorded_steps(work, stage="train", **options):
-            with tp.Probe(output="run", **options) as probe:
+        def recorded_steps(work, stage="train", inspect="never", **options):
+            with tp.Probe(output="run", inspect=inspect, **options) as probe:
                 kept, steps = [take(1)], []
                 for step in probe.steps(range(40), stage):
                     steps += [step] if records_stacks() else []
@@ -27,6 +28,7 @@ def test_stacks_are_recorded_only_while_memory_is_at_risk():
 
         first, steady = [0, 1, 2, 3, 4], lambda step, kept: take(8)
         assert recorded_steps(steady) == recorded_steps(steady, "validation") == first
+        assert recorded_steps(steady, inspect="30") == [*first, 30]
         assert recorded_steps(steady, memory=False) == []
         assert recorded_steps(steady, memory=False, snapshot="20:22") == [20, 21]
         assert recorded_steps(steady, memory=tp.Memory(stacks="python")) == [*range(40)]
@@ -34,12 +36,10 @@ def test_stacks_are_recorded_only_while_memory_is_at_risk():
             pass
         assert recorded_steps(lambda step, kept: kept.append(take(0.001))) == first
         assert recorded_steps(lambda step, kept: step == 20 and kept.append(take(8))) == [*first, *range(21, 31)]
-        assert recorded_steps(lambda step, kept: step == 20 and take(600)) == [*first, *range(21, 40)]
+        assert recorded_steps(lambda step, kept: take(900)) == first
 
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
         with tp.Probe(output="run") as probe, tp.watch_oom("out"):
-            assert all([(take(1), recording())[1] for _ in probe.steps(range(20))])
+            assert all([records_stacks() for _ in probe.steps(range(20))])
     """)
 
 
@@ -220,3 +220,21 @@ def test_a_snapshot_schedule_without_cuda_says_so():
     """
 
     assert python(script(PRELUDE, source)).stderr.count("memory snapshots need CUDA") == 1
+
+
+@pytest.mark.cuda
+def test_the_warning_allows_for_the_steps_own_peak():
+    done = run_on_cuda("""
+        cap()
+        kept = []
+        with caught, tp.Probe(output="run", inspect="2") as probe:
+            for step in probe.steps(range(100)):
+                take(600)
+                kept.append(take(20))
+                torch.cuda.empty_cache()
+                torch.cuda.reset_peak_memory_stats()  # as a job does that logs each step's peak
+        print(step)
+    """)
+
+    left = int(re.search(r"100 MiB so far. At this rate it runs out in about (\d+) steps", done.stderr)[1])
+    assert 6 + left == pytest.approx(int(done.stdout), abs=1)

@@ -12,10 +12,11 @@ from made_snapshots import MIB, block, entry, frames, free, leaking, oom, saved,
 from support import OUTSIDE_DATA, python
 
 from torchprobe.analysis.snapshot import analyse_snapshot
-from torchprobe.analysis.snapshot.growth import Trend, steady_growth
+from torchprobe.analysis.snapshot.growth import steady_growth, trend_growth
 from torchprobe.common.frames import OWN_FOLDERS
-from torchprobe.report import snapshot_html, snapshot_text
+from torchprobe.report import snapshot_html, snapshot_text, snapshot_views
 from torchprobe.report.flamegraph import flamegraph
+from torchprobe.rundir.memory_context import Trend
 
 TORCH = "/env/lib/python3.12/site-packages/torch/nn/modules/linear.py"
 
@@ -37,6 +38,11 @@ def test_snapshots_from_real_gpus(name):
     assert {key: device[key] for key in expected} == expected
     assert sum(holder["bytes"] for holder in device["holders"]) == device["allocated_bytes"] <= device["peak_bytes"]
     assert all(holder["file"] is None or holder["file"].startswith("/home/user/") for holder in device["holders"])
+    assert (
+        sum(device["categories"].values())
+        == sum(row["bytes"] for row in device["peak_holders"])
+        == device["peak_bytes"]
+    )
     assert report["findings"] == []
     assert analysed(gzip.compress(path.read_bytes())) == report
     assert len(snapshot_html.render(path)) < 1_000_000
@@ -138,7 +144,6 @@ def test_rewinding_through_expandable_segments():
         ({}, {}, "expandable_segments:True"),
         ({}, {"expandable_segments": True}, "Allocate long-lived"),
         ({"is_expandable": True}, {}, "Allocate long-lived"),
-        ({"segment_pool_id": (1, 0)}, {}, "CUDA graphs"),
         ({"stream": 7}, {}, "one stream"),
     ],
 )
@@ -150,6 +155,52 @@ def test_the_advice_on_fragmentation_fits_the_settings(extra, settings, advice):
     assert (finding["kind"], finding["bytes"], finding["largest_piece_bytes"]) == ("fragmentation", 160 * MIB, 16 * MIB)
     assert advice in finding["action"]
     assert ("expandable_segments" in finding["action"]) == (not extra and not settings)
+
+
+def test_the_pool_of_a_cuda_graph_is_not_fragmentation():
+    segments = [segment(20 * at, block(4), free(16), segment_pool_id=(1, 0)) for at in range(10)]
+
+    (finding,) = analysed(snapshot(segments, [oom(50)]))["findings"]
+
+    assert (finding["kind"], finding["remedy"], finding["frees_bytes"]) == ("working_set", "share_pool", 160 * MIB)
+
+
+def one_step(activation_mib):
+    """Weights, then a forward and a backward pass. Only the weights and their gradients are left at the end."""
+    build = frames((TORCH, 1, "_apply"), ("/me/train.py", 2))
+    forward = frames((TORCH, 5, "forward"), ("/me/train.py", 3))
+    backward = frames(("/env/site-packages/torch/autograd/__init__.py", 3, "backward"), ("/me/train.py", 4))
+    trace = [entry("alloc", 0, 10, build), entry("alloc", 30, activation_mib, forward), entry("alloc", 20, 1, backward)]
+    trace += [entry("alloc", 10, 10), entry("free_requested", 30, activation_mib), entry("free_requested", 20, 1)]
+    return snapshot([segment(0, block(10, build), block(10), free(180))], trace)
+
+
+def test_a_snapshot_with_no_error_explains_its_peak():
+    report = analysed(one_step(100))
+
+    (device,) = report["devices"]
+    sizes = {"parameters": 10, "gradients": 10, "optimizer": 0, "activations": 100, "temporaries": 1, "other": 0}
+    assert device["categories"] == {category: mib * MIB for category, mib in sizes.items()}
+    assert [(row["line"], row["bytes"] // MIB) for row in device["peak_holders"]] == [(3, 100), (4, 11), (2, 10)]
+    assert re.search(r"At peak +100 MiB .* train.py:3", snapshot_text.render(report))
+
+
+def test_two_snapshots_are_compared_by_line():
+    small, large = saved(one_step(100), "small.pickle"), saved(one_step(150), "large.pickle")
+
+    grown, shrunk = snapshot_views.comparison(small, large, 5), snapshot_views.comparison(large, small, 5)
+
+    assert (grown.report["regression"], shrunk.report["regression"]) == (True, False)
+    assert [(row["line"], row["change_bytes"]) for row in grown.report["peak_lines"]] == [(3, 50 * MIB)]
+    assert "+50.0 MiB  train.py:3" in grown.text(grown.report)
+
+
+def test_devices_that_are_far_out_of_balance_get_a_remark():
+    def notes(mib):
+        return analysed(snapshot([segment(0, block(mib)), segment(0, block(400), device=1)]))["notes"]
+
+    assert notes(420) == []
+    assert "device 0 peaks at 900 MiB, and device 1 at 400 MiB" in notes(900)[0]
 
 
 def test_the_advice_keeps_the_jobs_own_allocator_settings():
@@ -210,4 +261,4 @@ def test_a_trend_is_bounded_and_sees_growth_slower_than_its_recent_steps():
         trend.add(step // 5000 * MIB)
 
     assert len(trend.sample) + len(trend.recent) <= 512
-    assert trend.growth().per_step == pytest.approx(MIB / 5000, rel=0.1)
+    assert trend_growth(trend).per_step == pytest.approx(MIB / 5000, rel=0.1)

@@ -14,15 +14,14 @@ from made_snapshots import block, leaking, saved, segment, snapshot
 
 from torchprobe.analysis.safe_pickle import MAX_BYTES
 from torchprobe.analysis.snapshot import analyse_snapshot
-from torchprobe.analysis.snapshot.context import KEY, Context, Failure, Moment
 from torchprobe.analysis.snapshot.device import Snapshot
-from torchprobe.analysis.snapshot.growth import Trend
 from torchprobe.analysis.snapshot.pictures import pictures
 from torchprobe.analysis.snapshot.reader import read_snapshot
 from torchprobe.analysis.snapshot.summary import summarise
 from torchprobe.errors import InputError
 from torchprobe.report import snapshot_text
 from torchprobe.report.flamegraph import flamegraph
+from torchprobe.rundir.memory_context import KEY, Context, Failure, Moment, Trend
 
 WHOLE = pickle.dumps(leaking(3), 4)
 

@@ -1,69 +1,22 @@
 """Every private part of PyTorch's CUDA allocator that torchprobe uses."""
 
 import inspect
-import os
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from torchprobe.common.patches import Handle
-from torchprobe.common.torch_private import never_compiled
-from torchprobe.log import harmless, ignoring
 
 WATCHING = "watching GPU memory"
 """One name for all our failures here, so that one fault gives one warning."""
-
-_waiting: list[Callable[[], None]] = []
-
-
-class Usage(NamedTuple):
-    allocated: int
-    reserved: int
-    peak: int
-    retries: int
-
-
-def usage(device: int) -> Usage:
-    stats = torch.cuda.memory_stats_as_nested_dict(device)
-    allocated = stats["allocated_bytes"]["all"]
-    reserved = stats["reserved_bytes"]["all"]["current"]
-    return Usage(allocated["current"], reserved, allocated["peak"], stats["num_alloc_retries"])
 
 
 def capacity(device: int) -> int:
     """The device's size, or the part of it that the memory fraction allows."""
     total: int = torch.cuda.get_device_properties(device).total_memory
     return int(total * torch.cuda.get_per_process_memory_fraction(device))
-
-
-def when_cuda_starts(callback: Callable[[], None]) -> None:
-    """Call it now, or just before the job's first allocation. Starting CUDA ourselves would break its forks."""
-    if torch.cuda.is_initialized():
-        callback()
-    elif callback not in _waiting:
-        _waiting.append(callback)
-        with harmless(WATCHING):
-            _join_cuda_start_up()
-
-
-def stop_waiting(callback: Callable[[], None]) -> None:
-    with ignoring(ValueError):  # CUDA has started, perhaps just now on another thread
-        _waiting.remove(callback)
-
-
-@cache
-def _join_cuda_start_up() -> None:
-    os.register_at_fork(after_in_child=_waiting.clear)  # a child has none of its parent's Probes
-    torch.cuda._lazy_call(_cuda_has_started)
-
-
-@never_compiled
-def _cuda_has_started() -> None:
-    while _waiting:
-        with harmless(WATCHING):
-            _waiting.pop(0)()
 
 
 def require_native_backend() -> None:
@@ -78,7 +31,7 @@ def attach_observer(observer: Callable[[int, int, int, int], None]) -> None:
 
 
 def history_is_on() -> bool:
-    return bool(torch._C._cuda_isHistoryEnabled())
+    return torch.cuda.get_allocator_backend() == "native" and bool(torch._C._cuda_isHistoryEnabled())
 
 
 def _set_history(*args: Any, **kwargs: Any) -> None:
@@ -127,12 +80,3 @@ def take_snapshot() -> dict[str, Any]:
     finally:
         if vars(torch)["_inductor"] is None:
             del vars(torch)["_inductor"]
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-def waits_for_backward(function_name: str) -> bool:
-    """Whether a thread whose innermost frame has this name is waiting for the autograd engine."""
-    return function_name == "_engine_run_backward"

@@ -3,17 +3,23 @@
 import re
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
 
-from torchprobe.analysis.snapshot.context import Failure, Moment
+from torchprobe.common.allocator_totals import allocator_totals
+from torchprobe.log import ignoring
+from torchprobe.rundir.memory_context import Failure, Moment
 
-from . import allocator
+from . import allocator, tensors
 
-_OUT_OF_MEMORY = re.compile(r"(?i:cuda)[^\n]{0,80}out of memory|_STATUS_\w*ALLOC(ATION)?_FAILED")
+_OUT_OF_MEMORY = re.compile(
+    r"(?i:\b(cuda|hip))[^\n]{0,80}out of memory"  # the allocator and the runtime, also of ROCm
+    r"|\b(CU|HIP|ROC|MIOPEN)\w*_ALLOC(ATION)?_FAILED|CUDA_ERROR_OUT_OF_MEMORY"  # cuBLAS, cuDNN, cuFFT and the like
+    r"|Failed to (CUDA|HIP) (c|m)alloc"  # NCCL
+)
 _REQUEST = re.compile(r"Tried to allocate (?:more than )?([\d.]+) ?(bytes|KiB|MiB|GiB|EB)")
 _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "EB": 1 << 60}
 _FROM_ALLOCATOR = re.compile(r"GPU (\d+) has a total capaci")
@@ -37,26 +43,61 @@ def passed_the_observer(error: BaseException) -> bool:
     return bool(_FROM_ALLOCATOR.search(str(error)))
 
 
-def observed_failure(moment: Moment, device: int, request: int, capacity: int, free: int) -> Failure:
-    """From inside the allocator's observer."""
-    # Our own frame in a variable would be a cycle, and keep the job's tensors alive after it has caught the error.
-    frames = _describe(traceback.walk_stack(sys._getframe()))
-    if allocator.in_backward():
+def frames_from(innermost: FrameType | None) -> list[FrameType]:
+    """That frame and its callers. Never give it the caller's own: a frame that refers to itself outlives its call."""
+    frames = [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
+    if tensors.in_backward():
         # The autograd thread knows nothing of the line that called `backward()`, but that thread is waiting.
-        stacks = [_describe(traceback.walk_stack(top)) for top in sys._current_frames().values()]
-        frames += next((stack for stack in stacks if allocator.waits_for_backward(stack[0]["name"])), [])
-    return _failure(moment, device, request, capacity, free, frames)
+        waiting = next(iter(_frames_waiting_for_backward()), None)
+        if waiting and waiting not in frames:
+            frames += [frame for frame, _ in traceback.walk_stack(waiting)]
+    return frames
+
+
+def _frames_waiting_for_backward() -> list[FrameType]:
+    return [top for top in sys._current_frames().values() if tensors.waits_for_backward(top.f_code.co_name)]
+
+
+def graphs_are_still(raw: dict[str, Any]) -> bool:
+    """Whether no thread but this one can be running a backward pass, which frees what a graph has saved."""
+    devices = {segment["device"] for segment in raw["segments"]}  # each has an autograd thread
+    return len(_frames_waiting_for_backward()) <= (tensors.in_backward() and len(devices) <= 1)
+
+
+def frames_of_error(error: BaseException) -> list[FrameType]:
+    return [frame for frame, _ in _lines_of_error(error)]
+
+
+def _lines_of_error(error: BaseException) -> list[tuple[FrameType, int]]:
+    lines = list(traceback.walk_tb(error.__traceback__))[::-1]
+    if error.__traceback__ and (caller := error.__traceback__.tb_frame.f_back):
+        lines += traceback.walk_stack(caller)
+    return lines
+
+
+def observed_failure(
+    moment: Moment, device: int, request: int, capacity: int, free: int, frames: Sequence[FrameType]
+) -> Failure:
+    """From inside the allocator's observer."""
+    failure = _failure(moment, device, request, capacity, free, _describe((one, one.f_lineno) for one in frames))
+    return failure._replace(is_capturing=torch.cuda.is_current_stream_capturing())
 
 
 def raised_failure(moment: Moment, error: BaseException) -> Failure:
     """From an error that the observer did not see: too large a request, or a library's own allocation."""
     named, request = _FROM_ALLOCATOR.search(str(error)), _REQUEST.search(str(error))
-    device = int(named[1]) if named else torch.cuda.current_device()
+    device = int(named[1]) if named else _device_in_use()
     size = int(float(request[1]) * _UNITS[request[2]]) if request else None
-    frames = _describe(traceback.walk_tb(error.__traceback__))[::-1]
-    if error.__traceback__ and (caller := error.__traceback__.tb_frame.f_back):
-        frames += _describe(traceback.walk_stack(caller))
-    return _failure(moment, device, size, allocator.capacity(device), torch.cuda.mem_get_info(device)[0], frames)
+    free = 0
+    with ignoring(RuntimeError):  # asking needs a context, for which a GPU that is full has no room
+        free = torch.cuda.mem_get_info(device)[0]
+    return _failure(moment, device, size, allocator.capacity(device), free, _describe(_lines_of_error(error)))
+
+
+def _device_in_use() -> int:
+    """The current device may be one that the job has never touched."""
+    devices = (torch.cuda.current_device(), *range(torch.cuda.device_count()))
+    return max(devices, key=lambda device: bool(allocator_totals(device).reserved))
 
 
 def trace_entry(failure: Failure) -> dict[str, Any]:

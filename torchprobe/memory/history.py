@@ -8,6 +8,8 @@ is no alternative, since that costs a launch-bound step nearly as much as a hist
 import threading
 import time
 
+import torch
+
 from torchprobe.common.patches import Handle
 from torchprobe.log import harmless
 from torchprobe.options import Memory
@@ -27,11 +29,21 @@ class _SharedHistory:
         """Set while the history is paused and waits to be stopped."""
         self._hook: Handle | None = None
         """Set while the history is ours, whether it runs or is paused."""
+        self._started_ns = 0
         self._lock = threading.RLock()
 
     @property
     def is_recording_for_us(self) -> bool:
         return self._running is not None
+
+    @property
+    def is_recording(self) -> bool:
+        """For us or for the user. Ask only once CUDA has started."""
+        return self._running is not None or (not self._hook and allocator.history_is_on())
+
+    def reaches_back_to(self, time_ns: int) -> bool:
+        """Whether it has been recording since that reading of `time.perf_counter_ns`. The user's is taken to have."""
+        return self._started_ns <= time_ns if self._running else self.is_recording
 
     def want(self, owner: object, settings: Memory | None = None) -> None:
         """Call it only once CUDA has started. An owner without `settings` goes along with those of the others."""
@@ -48,10 +60,10 @@ class _SharedHistory:
                 if patiently and not self._wishes:
                     self._stop_patiently()
 
-    def restart(self, only_for: object = None) -> None:
-        """Drop the entries so far. With `only_for`, do so only if no other owner needs them."""
+    def restart(self) -> None:
+        """Drop the entries so far."""
         with self._lock, harmless(allocator.WATCHING):
-            if self._running and (only_for is None or list(self._wishes) == [only_for]):
+            if self._running:
                 self._start(self._running)
 
     def _apply(self) -> None:
@@ -69,6 +81,7 @@ class _SharedHistory:
     def _start(self, settings: Memory) -> None:
         allocator.start_history("all" if settings.stacks == "all" else "python", settings.max_entries)
         self._running, self._since_pause = settings, None
+        self._started_ns = time.perf_counter_ns() if torch.cuda.is_initialized() else 0  # else nothing came before
         self._hook = self._hook or allocator.before_history_is_set(self._hand_over)
 
     def _stop_when_safe(self) -> None:

@@ -12,6 +12,8 @@ from typing import cast
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from torchprobe.common import cuda_start
+from torchprobe.common.allocator_totals import allocator_totals
 from torchprobe.common.torch_private import never_compiled
 from torchprobe.errors import OptionError
 from torchprobe.log import harmless
@@ -21,27 +23,28 @@ from torchprobe.rundir.files import save_new
 from torchprobe.rundir.ranks import current_rank
 
 from . import allocator
+from .files import spare_disk_thread
 from .history import history
 from .journal import Journal
-from .oom import Watch, watches
+from .oom import OomDestination, ooms
 
 _CALLS = "(calls)"
 
 
-class _Folder(Watch):
+class _Folder(OomDestination):
     """All the blocks that name one directory. It is open while any of them is."""
 
     asked_for = True
 
     def __init__(self, directory: Path) -> None:
+        super().__init__(Journal())
         self._directory = directory
-        self.journal = Journal()
         self._blocks = 0
-        self._watching = self._has_closed_before = False
+        self._watching = self._has_closed_before = self._is_writing = False
         self._lock = threading.RLock()
 
     @property
-    def directory(self) -> Path:
+    def place(self) -> Path:
         return self._directory
 
     @property
@@ -52,36 +55,46 @@ class _Folder(Watch):
         process = f"oom-rank{self.rank}-pid{os.getpid()}"  # several processes may share the directory
         return save_new(self._directory / (name if name.startswith(process) else process + name[len("oom") :]), write)
 
+    def in_background(self, job: Callable[[], object]) -> None:
+        self._is_writing = True
+        super().in_background(job)
+
     def enter(self) -> None:
         with self._lock:
             self._blocks += 1
             if self._blocks == 1 and not now.disabled:
-                allocator.when_cuda_starts(self._start)
+                cuda_start.when_cuda_starts(self._start)
 
     def _start(self) -> None:
         self._watching = True
-        watches.open(self)
+        ooms.open(self)
         history.want(self)
 
     def leave(self, error: BaseException | None) -> None:
         with self._lock:
             self._blocks = max(self._blocks - 1, 0)
             if self._watching and error is not None:
-                watches.raised(error)
+                ooms.raised(error)
             if not self._blocks:
-                allocator.stop_waiting(self._start)
+                cuda_start.stop_waiting(self._start)
                 if self._watching:
                     self._stop(ended_well=error is None)
+            is_writing, self._is_writing = (
+                self._is_writing and not self._blocks,
+                self._is_writing and bool(self._blocks),
+            )
+        if is_writing:  # the files are there when the block has ended, unless the disk has stalled
+            spare_disk_thread().wait()
 
     def _stop(self, ended_well: bool) -> None:
         self._watching = False
         if ended_well:
-            watches.recovered()
+            ooms.recovered()
             # Around a step function, the trace ends with each call, and only these totals can show a leak.
             with harmless(allocator.WATCHING):
                 self.journal.device = torch.cuda.current_device()
-                self.journal.trends[_CALLS].add(allocator.usage(self.journal.device).allocated)
-        watches.close(self)
+                self.journal.trends[_CALLS].add(allocator_totals(self.journal.device).allocated)
+        ooms.close(self, ended_well)
         # Around a step function, a wait in every call would slow the job.
         history.release(self, patiently=not self._has_closed_before)
         self._has_closed_before = True

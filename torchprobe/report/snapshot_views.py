@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from torchprobe.analysis.snapshot import analyse_snapshot
-from torchprobe.errors import InputError
+from torchprobe.analysis.snapshot.comparison import compare_snapshots
 
-from .snapshot_text import render
+from .snapshot_text import comparison_text, render
 from .views import Views
 
 
@@ -19,4 +19,5 @@ def views(path: Path) -> Views:
 
 
 def comparison(before: Path, after: Path, threshold_percent: float) -> Views:
-    raise InputError(f"{before} and {after} are memory snapshots, which cannot be compared.")
+    reports = analyse_snapshot(before), analyse_snapshot(after)
+    return Views(compare_snapshots(*reports, threshold_percent), comparison_text)

@@ -1,6 +1,7 @@
 """Weighs the evidence. A cause is the main one if the job would have gone on without it."""
 
 from .evidence import Evidence
+from .remedies import for_a_setting, for_stale_memory
 from .stacks import SETUP
 
 LEAK = "leak"
@@ -18,6 +19,9 @@ _OUTSIDE_DOMINATES = 0.25
 # A leak would fill any device, and strands cache as it goes, so it outweighs a larger waste that stays the same.
 _LEAK_WEIGHT = 4
 
+# A request is oversized if it is this share of the room, and this many times the largest other block.
+_DWARFING = ((0.5, 2), (0.2, 4))
+
 
 def causes(evidence: Evidence) -> list[str]:
     """The main cause, then those that added to it."""
@@ -32,7 +36,14 @@ def causes(evidence: Evidence) -> list[str]:
         ),
     }
     ranked = sorted(wastes, key=lambda kind: -wastes[kind][0])
-    main = next((kind for kind in ranked if wastes[kind][1]), OVERSIZED if _is_oversized(evidence) else WORKING_SET)
+    enough = [kind for kind in ranked if wastes[kind][1]]
+    if for_stale_memory(evidence):
+        enough = [LEAK]
+    elif for_a_setting(evidence):  # one line of the job's own is easier to change than its neighbours
+        enough = [kind for kind in enough if kind == LEAK]
+    elif _fitted_beside_others(evidence):
+        enough = [kind for kind in enough if kind != EXTERNAL]
+    main = next(iter(enough), OVERSIZED if _is_oversized(evidence) else WORKING_SET)
     return [main, *(kind for kind in ranked if kind != main and (wastes[kind][1] or wastes[kind][2]))]
 
 
@@ -52,6 +63,12 @@ def _leak_is_enough(evidence: Evidence) -> bool:
 def _matters(size: int, evidence: Evidence) -> bool:
     """Less than the allocator's smallest segment cannot have tipped the balance."""
     return size >= min(2 << 20, _WORTH_MENTION * evidence.usable)
+
+
+def _fitted_beside_others(evidence: Evidence) -> bool:
+    """Whether earlier steps ran with no more memory than this one had. Then it is the job that has changed."""
+    before = evidence.device.earlier.first_usable_bytes
+    return before is not None and evidence.usable >= before * (1 - _WORTH_MENTION / 10)
 
 
 def _outside_share(evidence: Evidence) -> float:
@@ -75,8 +92,10 @@ def _enough_was_free(evidence: Evidence) -> bool:
 
 
 def _cache_is_enough(evidence: Evidence) -> bool:
-    share = evidence.cached / evidence.usable
+    share = evidence.cached / max(evidence.room, evidence.cached, 1)
     if not _enough_was_free(evidence):
+        return False
+    if evidence.whole_need > evidence.usable and not evidence.hidden_cap:
         return False
     if share >= _CACHE_DOMINATES:
         return True
@@ -98,7 +117,7 @@ def _climbing(evidence: Evidence, waste: int) -> bool:
 
 
 def _is_oversized(evidence: Evidence) -> bool:
-    scale = max(evidence.usable, evidence.allocated + evidence.request) if evidence.hidden_cap else evidence.usable
+    scale = max(evidence.usable, evidence.allocated + evidence.request) if evidence.hidden_cap else evidence.room
     share, largest = evidence.request / scale, evidence.largest_other
-    dwarfs = (share >= 0.5 and evidence.request >= 2 * largest) or (share >= 0.2 and evidence.request >= 4 * largest)
+    dwarfs = any(share >= least and evidence.request >= times * largest for least, times in _DWARFING)
     return could_never_fit(evidence) or dwarfs

@@ -1,25 +1,17 @@
-"""A device's trace, replayed: each allocation's life, and the memory in use before each entry."""
+"""A device's trace, replayed: each block's life, and the memory in use before each entry."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
-from .layout import FREES, Layout, block_size
-from .stacks import BACKWARD, NO_STACK, Stack, StackTable
+from torchprobe.rundir.values import whole
+
+from .layout import FREES, Block, Layout, block_size
+from .stacks import BACKWARD, NO_STACK, StackTable
 
 _RESERVING = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
-
-
-@dataclass(slots=True)
-class Allocation:
-    born: int
-    size: int
-    stack: Stack
-    phase: str | None
-    """As far as the stacks tell."""
-    freed: int | None = None
 
 
 class History:
@@ -27,59 +19,89 @@ class History:
 
     def __init__(self, entries: Sequence[Any], layout: Layout, stacks: StackTable) -> None:
         self.entries = entries
-        self.allocations: list[Allocation] = []
+        self.allocations: list[Block] = []
+        """The blocks whose allocation is in the trace, in that order."""
+        self.older: list[Block] = []
+        """Those that were there when it began."""
         self.backward_stack = NO_STACK
         """That of the `backward()` call which was running at the end."""
-        changes = [0] * len(entries)
         reserving = [0] * len(entries)
-        live = self._replay(stacks, changes, reserving)
+        live = self._replay(stacks, reserving)
+        self.has_stacks = any(block.stack.frames for block in self.allocations)
+        if not self.has_stacks:
+            for block in self.allocations:
+                block.phase = None
+        self._join(live, layout)
+        self.older_blocks = sum(block.freed is None for block in self.older)
+        changes = [0] * len(entries)
+        for block in self.allocations:
+            changes[block.born] += block.size
+        for block in self.blocks:
+            if block.freed is not None:
+                changes[block.freed] -= block.size
         self.allocated = _levels(changes, layout.allocated_bytes)
         self.reserved = _levels(reserving, layout.reserved_bytes)
-        self.has_stacks = any(allocation.stack.frames for allocation in self.allocations)
-        if not self.has_stacks:
-            for allocation in self.allocations:
-                allocation.phase = None
-        for address, block in layout.blocks.items():
-            block.phase = block.stack.phase
-            if birth := live.get(address):
-                block.born, block.phase = birth.born, birth.phase or block.phase
-                block.stack = birth.stack if birth.stack.frames else block.stack
-        self.older_blocks = sum(block.born is None for block in layout.blocks.values())
 
-    def _replay(self, stacks: StackTable, changes: list[int], reserving: list[int]) -> dict[int, Allocation]:
-        # A free has up to two entries, and either kind may have been skipped.
-        freeing = next((kind for kind in FREES if any(entry["action"] == kind for entry in self.entries)), None)
-        live: dict[int, Allocation] = {}
-        backward_stack = NO_STACK
-        for at, entry in enumerate(self.entries):
-            action = entry["action"]
-            if action == "alloc":
-                changes[at] = size = block_size(entry["size"])
-                stack = stacks.stack(entry.get("frames"))
-                if stack.runs_for(backward_stack):
-                    # The engine's thread lacks the user's line, but `backward()` allocates the first gradient itself.
-                    allocation = Allocation(at, size, stacks.called_from(stack, backward_stack), BACKWARD)
-                else:
-                    allocation = Allocation(at, size, stack, stack.phase)
-                    if backward_stack is NO_STACK or stack.thread == backward_stack.thread:
-                        backward_stack = stack if stack.starts_backward else NO_STACK
-                live[entry["addr"]] = allocation
-                self.allocations.append(allocation)
-            elif action == freeing:
-                changes[at] = -block_size(entry["size"])
-                if freed := live.pop(entry["addr"], None):
-                    freed.freed = at
-            elif action in _RESERVING:
-                reserving[at] = _RESERVING[action] * entry["size"]
-        self.backward_stack = backward_stack
-        return live
+    @cached_property
+    def blocks(self) -> list[Block]:
+        return [*self.older, *self.allocations]
+
+    @cached_property
+    def peak_position(self) -> int:
+        """The latest position at which the most memory was allocated."""
+        return len(self.entries) - self.allocated[::-1].index(max(self.allocated))
+
+    def live_at(self, position: int) -> list[Block]:
+        return [block for block in self.blocks if block.is_live_at(position)]
 
     def position_at(self, time_us: int) -> int:
         """The first entry from that time on."""
         return bisect_left(self.entries, time_us, key=lambda entry: entry.get("time_us", 0))
 
-    def allocations_from(self, position: int) -> list[Allocation]:
-        return self.allocations[bisect_left(self.allocations, position, key=lambda allocation: allocation.born) :]
+    def allocations_from(self, position: int) -> list[Block]:
+        return self.allocations[bisect_left(self.allocations, position, key=lambda block: block.born) :]
+
+    def _replay(self, stacks: StackTable, reserving: list[int]) -> dict[int, Block]:
+        # A free has up to two entries, and either kind may have been skipped.
+        freeing = next((kind for kind in FREES if any(entry["action"] == kind for entry in self.entries)), None)
+        live: dict[int, Block] = {}
+        backward_stack = NO_STACK
+        for at, entry in enumerate(self.entries):
+            action = entry["action"]
+            if action == "alloc":
+                address, requested, stack = entry["addr"], entry["size"], stacks.stack(entry.get("frames"))
+                if stack.runs_for(backward_stack):
+                    # The engine's thread lacks the user's line, but `backward()` allocates the first gradient itself.
+                    stack, phase = stacks.called_from(stack, backward_stack), BACKWARD
+                else:
+                    phase = stack.phase  # type: ignore[assignment]
+                    if backward_stack is NO_STACK or stack.thread == backward_stack.thread:
+                        backward_stack = stack if stack.starts_backward else NO_STACK
+                if address in live:
+                    live[address].freed = at
+                live[address] = block = Block(address, whole(block_size(requested)), requested, stack, at, phase)
+                self.allocations.append(block)
+            elif action == freeing:
+                if not (freed := live.pop(entry["addr"], None)):
+                    self.older.append(freed := Block(entry["addr"], whole(block_size(entry["size"])), entry["size"]))
+                freed.freed = at
+            elif action in _RESERVING:
+                reserving[at] = _RESERVING[action] * entry["size"]
+        self.backward_stack = backward_stack
+        return live
+
+    def _join(self, live: dict[int, Block], layout: Layout) -> None:
+        """Make each block that is both in the trace and in the layout one object."""
+        for address, final in layout.blocks.items():
+            if traced := live.pop(address, None):
+                traced.size, traced.phase = final.size, traced.phase or final.stack.phase
+                traced.stack = traced.stack if traced.stack.frames else final.stack
+                layout.blocks[address] = traced
+            else:
+                final.phase = final.stack.phase
+                self.older.append(final)
+        for missing in live.values():
+            missing.freed = len(self.entries) - 1
 
 
 def _levels(changes: list[int], final: int) -> list[int]:

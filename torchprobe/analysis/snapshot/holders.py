@@ -1,11 +1,11 @@
-"""Live memory by the user's source line. The parts add up to what is allocated."""
+"""Blocks by the source line that allocated them. The parts add up to the whole."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from torchprobe.common.frames import Frame
 
-from .device import Device
 from .layout import Block
 from .stacks import BACKWARD
 
@@ -19,14 +19,14 @@ def place(frame: Frame | None) -> dict[str, Any]:
 
 
 def stackless_label(block: Block) -> str:
-    if block.born is None:
+    if block.is_older and not block.is_unrecorded:
         return OLDER
     return _IN_BACKWARD if block.phase == BACKWARD else _UNKNOWN
 
 
-def holders(device: Device) -> list[dict[str, Any]]:
+def holders(blocks: Iterable[Block]) -> list[dict[str, Any]]:
     groups: dict[tuple[str, int] | str, list[Block]] = defaultdict(list)
-    for block in device.layout.blocks.values():
+    for block in blocks:
         site = block.stack.site
         groups[(site.file, site.line) if site else stackless_label(block)].append(block)
     return sorted(map(_holder, groups.values()), key=lambda holder: -holder["bytes"])
@@ -46,4 +46,5 @@ def _holder(blocks: list[Block]) -> dict[str, Any]:
         "bytes": phases.total(),
         "count": len(blocks),
         "phase": phases.most_common(1)[0][0],
+        "inferred_bytes": sum(block.size for block in blocks if block.stack_is_inferred),
     }

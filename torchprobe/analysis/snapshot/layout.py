@@ -6,26 +6,60 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from torchprobe.rundir.memory_records import OTHER
+from torchprobe.rundir.values import whole
+
 from .stacks import NO_STACK, Stack, StackTable
-from .values import whole
 
 FREES = ("free_requested", "free_completed", "free")
-_SMALL_SEGMENT = 2 << 20
-_LARGEST_UNSPLIT_REST = 1 << 20
+
+# The sizes with which PyTorch's caching allocator works.
+LARGEST_SMALL_BLOCK = _LARGEST_UNSPLIT_REST = 1 << 20
+_SMALL_SEGMENT, _SHARED_SEGMENT = 2 << 20, 20 << 20
+_SMALLEST_BLOCK_WITH_OWN_SEGMENT = 10 << 20
+
+WORKSPACE_SIZES = (8_519_680, 32 << 20)
+"""What PyTorch gives cuBLAS to work in: before Hopper GPUs, and from them on."""
 
 
 def block_size(requested: int) -> int:
     return (requested + 511) & -512
 
 
-@dataclass(slots=True)
+def segment_size(size: int) -> int:
+    """What the allocator takes from the device when it has no room for a block of that size."""
+    if size <= LARGEST_SMALL_BLOCK:
+        return _SMALL_SEGMENT
+    return _SHARED_SEGMENT if size < _SMALLEST_BLOCK_WITH_OWN_SEGMENT else -(-size // _SMALL_SEGMENT) * _SMALL_SEGMENT
+
+
+@dataclass(slots=True, eq=False)
 class Block:
+    """One allocation. `born` and `freed` are the positions of its entries in the trace."""
+
     address: int
     size: int
+    requested: int = 0
     stack: Stack = NO_STACK
-    born: int | None = None
-    """The entry that allocated it; None if it is older than the history."""
+    born: int = -1
     phase: str | None = None
+    freed: int | None = None
+    category: str = OTHER
+    has_role: bool = False
+    """Its category comes from the tensor itself, which the job's census found."""
+    is_unrecorded: bool = False
+    """It was allocated while the history was off, some time after the last inspected step began."""
+    is_recognised: bool = False
+    """It is unrecorded, and is taken to be from the failing step."""
+    stack_is_inferred: bool = False
+
+    @property
+    def is_older(self) -> bool:
+        """Whether its allocation is missing from the trace."""
+        return self.born < 0
+
+    def is_live_at(self, position: int) -> bool:
+        return self.born < position and (self.freed is None or self.freed >= position)
 
 
 class Segment(NamedTuple):
@@ -50,7 +84,8 @@ class Layout:
                 size = whole(block["size"])
                 if block["state"] == "active_allocated":
                     described = block["history"][0] if block.get("history") else block  # the format before 2.1
-                    self.blocks[address] = Block(address, size, stacks.stack(described.get("frames")))
+                    requested = whole(block.get("requested_size", size))
+                    self.blocks[address] = Block(address, size, requested, stacks.stack(described.get("frames")))
                 elif block["state"] != "inactive":
                     self.pending_bytes += size
                 address += size
@@ -86,7 +121,7 @@ class Layout:
                 self.blocks.pop(entry["addr"], None)
             elif action in FREES:
                 address = whole(entry["addr"])
-                self.blocks[address] = Block(address, block_size(whole(entry["size"])))
+                self.blocks[address] = Block(address, block_size(whole(entry["size"])), entry["size"])
                 restored.add(address)
             elif action in ("segment_alloc", "segment_map"):
                 self._remove(entry["addr"], entry["addr"] + whole(entry["size"]))

@@ -7,15 +7,21 @@ from itertools import accumulate
 from statistics import median
 from typing import NamedTuple
 
+from torchprobe.rundir.memory_records import CYCLE, ERROR, TENSOR, Reference
+
 from .device import Device
-from .growth import Growth, steady_growth
+from .growth import Growth, steady_growth, trend_growth
 from .layout import Block
+from .recognition import is_like_request
 from .stacks import NO_STACK, OPTIMIZER, SETUP, Stack
 from .steps import LOOP
 
 _MAX_STEPS = 2000
 _MAX_STACKS = 200
 _MIN_REPLACEMENTS = 4
+_MIN_ITEMS = 2
+_STEPS_OF_A_JUMP = 4
+"""Growth that was first seen longer ago than this has been followed step by step since."""
 
 
 class Source(NamedTuple):
@@ -32,6 +38,8 @@ class Leak(NamedTuple):
     """The worst first."""
     stacks: int
     certain: bool
+    reference: Reference | None = None
+    """What keeps it, where that is the only evidence of it."""
 
     @property
     def bytes(self) -> int:
@@ -47,7 +55,7 @@ def find_leak(device: Device) -> Leak | None:
     live = _live_blocks(device)
     sources = list(_growing_stacks(device, live))
     traced = sum(source.bytes for source in sources)
-    trends = filter(None, (trend.growth() for trend in device.trends.values()))
+    trends = filter(None, (trend_growth(trend) for trend in device.trends.values()))
     overall = max(trends, key=lambda growth: growth.total, default=None)
     if overall and overall.total > traced:
         if sum(source.per_step for source in sources) >= overall.per_step / 2:
@@ -55,7 +63,7 @@ def find_leak(device: Device) -> Leak | None:
         elif overall.total > 2 * traced and not _workload_grew(device):
             sources = _likeliest_source(device, live, overall)
     if not sources:
-        return None
+        return _leak_since_last_totals(device)
     by_line = defaultdict(list)
     for source in sorted(sources, key=lambda source: -source.bytes):
         by_line[source.stack.site].append(source)
@@ -73,7 +81,7 @@ def _live_blocks(device: Device) -> dict[Stack, list[Block]]:
     blocks = defaultdict(list)
     sizes: Counter[Stack] = Counter()
     for block in device.layout.blocks.values():
-        if block.born is not None or block.stack is not NO_STACK:
+        if not block.is_older or block.stack is not NO_STACK:
             blocks[block.stack].append(block)
             sizes[block.stack] += block.size
     return {stack: blocks[stack] for stack, _ in sizes.most_common(_MAX_STACKS)}
@@ -107,7 +115,7 @@ def _growing_stacks(device: Device, live: dict[Stack, list[Block]]) -> Iterator[
         # A bounded queue seems to grow while it replaces blocks that are older than the history.
         if totals[ats[-1]] - min(totals[ats[growth.first - 1] : ats[-1]]) < growth.total / 2:
             continue
-        piles_up = len({-1 if block.born is None else bisect_right(edges, block.born) for block in earlier}) > 1
+        piles_up = len({-1 if block.is_older else bisect_right(edges, block.born) for block in earlier}) > 1
         if piles_up or (growth.rises >= _MIN_REPLACEMENTS and not workload_grew):
             # Growth that is there from the trace's first steps began before them.
             leaked = max(growth.total, sum(block.size for block in earlier) if growth.first <= 2 else 0)
@@ -115,7 +123,7 @@ def _growing_stacks(device: Device, live: dict[Stack, list[Block]]) -> Iterator[
 
 
 def _from_earlier_steps(blocks: list[Block], device: Device) -> list[Block]:
-    return [block for block in blocks if block.born is None or block.born < device.steps.current]
+    return [block for block in blocks if block.born < device.steps.current and not block.is_recognised]
 
 
 def _workload_grew(device: Device) -> bool:
@@ -144,7 +152,49 @@ def _likeliest_source(device: Device, live: dict[Stack, list[Block]], overall: G
         <= (size := sum(block.size for block in _from_earlier_steps(blocks, device)))
         <= overall.total * 2
     ]
+    if suspects and device.census.references:  # a line whose blocks one container keeps is the likelier
+        gathered = {at for one in device.census.references if one.kind != TENSOR or one.has_graph for at in one.blocks}
+        suspects = [one for one in suspects if live[one[2]][0].address in gathered] or suspects
     stack = max(suspects, key=lambda suspect: suspect[:2])[2] if suspects else NO_STACK
     if overall.rises < _MIN_REPLACEMENTS and not suspects:
         return []
     return [Source(stack, overall.total, overall.per_step, overall.rises)]
+
+
+def _leak_since_last_totals(device: Device) -> Leak | None:
+    """A leak so fast that it filled the device between two readings of the totals, with the history off."""
+    earlier, oom = device.earlier, device.oom
+    if earlier.last_allocated_bytes is None or not (oom and oom.failure):
+        return None
+
+    def new_blocks(reference: Reference) -> list[Block]:
+        blocks = filter(None, map(device.layout.blocks.get, reference.blocks))
+        return [block for block in blocks if block.is_unrecorded or not block.is_older]
+
+    containers = [one for one in device.census.references if one.kind not in (TENSOR, ERROR, CYCLE)]
+    reference = max(containers, key=lambda one: sum(block.size for block in new_blocks(one)), default=None)
+    if not reference or reference.tensors < _MIN_ITEMS or len(blocks := new_blocks(reference)) < _MIN_ITEMS:
+        return None
+    if not any(block.is_unrecorded for block in blocks):
+        return None
+    trend = device.trends.get(oom.failure.moment.stage or "")
+    before = min([earlier.last_allocated_bytes, *list(trend.recent if trend else ())[-_STEPS_OF_A_JUMP:]])
+    grown = min(sum(block.size for block in blocks), device.layout.allocated_bytes - before)
+    if oom.failure.moment.stage is None:
+        # Outside the steps, a list with graphs may as well be the layers of one pass.
+        rounds = 0 if reference.has_graph and not device.census.in_eval_mode else reference.tensors
+    else:
+        steps = earlier.steps_since_totals
+        # The last reading showed a jump, over an unknown number of steps, and the container has not stopped growing.
+        goes_on = any(not block.is_older or is_like_request(block, oom) for block in blocks)
+        if goes_on and 2 * (earlier.last_allocated_bytes - before) >= blocks[0].size:
+            steps = max(steps, reference.tensors)
+        # Far more tensors than steps were made in one go, unless they come from lines that run in every step.
+        from_every_step = not reference.has_graph and any(block.stack in device.inspected_stacks for block in blocks)
+        rounds = min(reference.tensors, steps) if reference.tensors <= steps + 1 or from_every_step else 0
+    if rounds < _MIN_ITEMS or grown <= 0:
+        return None
+    stack = Counter(block.stack for block in blocks).most_common(1)[0][0]
+    if not stack.frames and is_like_request(blocks[0], oom):
+        stack = oom.stack
+    return Leak([Source(stack, grown, grown / rounds, rounds)], 1, certain=False, reference=reference)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from torchprobe.common.frames import Frame
 
-from .history import Allocation, History
+from .history import History
+from .layout import Block
 from .stacks import BACKWARD, FORWARD, OPTIMIZER, SETUP, Stack
 
 _MIN_ROUNDS = 3
@@ -60,7 +61,7 @@ def _part_of_every_step(stack: Stack, history: History, starts: Sequence[int]) -
     return 2 * len(earlier - {0, len(starts)}) >= len(starts) - 1 > 0
 
 
-def _runs_steps(stacks: list[Stack], body: list[Allocation], weights: int, grad_enabled: bool | None) -> bool | None:
+def _runs_steps(stacks: list[Stack], body: list[Block], weights: int, grad_enabled: bool | None) -> bool | None:
     levels = zip(*(stack.frames[::-1] for stack in stacks), strict=False)
     shared = [level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels)]
     # The frame in which the stacks part ways is running the loop, or has been called from it.
@@ -84,7 +85,7 @@ def _runs_steps(stacks: list[Stack], body: list[Allocation], weights: int, grad_
     return True if several_lines and any(item.freed is not None for item in body) else None
 
 
-def _workspace(body: list[Allocation]) -> int:
+def _workspace(body: list[Block]) -> int:
     """What convolutions took and gave back within one call. It says nothing about what autograd keeps."""
     calls = [list(items) for _, items in groupby(body, key=lambda item: item.stack)]
     return sum(
@@ -96,7 +97,7 @@ def _workspace(body: list[Allocation]) -> int:
     )
 
 
-def _calls_of_layers(body: list[Allocation]) -> int:
+def _calls_of_layers(body: list[Block]) -> int:
     runs = Counter(stack for stack, _ in groupby(item.stack for item in body))  # one call may allocate several times
     return sum(
         count for stack, count in runs.items() if any(frame.within(*_LAYERS_WITH_WEIGHTS) for frame in stack.frames)

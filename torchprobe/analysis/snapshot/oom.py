@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .context import Failure
+from torchprobe.rundir.memory_context import Failure
+from torchprobe.rundir.values import whole, whole_or_none
+
 from .history import History
 from .stacks import BACKWARD, Stack, StackTable
-from .values import whole, whole_or_none
 
 
 class Oom(NamedTuple):

@@ -3,15 +3,17 @@
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from torchprobe.common.frames import OWN_FOLDERS, RUNTIME, TORCH_PATH, Frame
-
-from .values import text, whole
+from torchprobe.rundir.values import text, whole
 
 FORWARD, BACKWARD, OPTIMIZER, SETUP = "forward", "backward", "optimizer", "setup"
 
 _NATIVE = re.compile(r"^(\?\?)?$|\.(c|cc|cpp|cxx|cu|cuh|h|hpp|inc|tcc|o|S|so(\.\d+)*)$")
+_TRAINING_LOOP = re.compile(r"/transformers/trainer\.py$|/(pytorch_lightning|lightning/pytorch)/loops/")
+_LOSSES_OF_LOGITS = ("cross_entropy", "log_softmax", "nll_loss", "ForCausalLMLoss")
 
 
 class Stack:
@@ -24,8 +26,40 @@ class Stack:
 
     @cached_property
     def site(self) -> Frame | None:
-        """The user's innermost line; failing that, a library's; failing that, torch's."""
-        return min(self.frames, key=lambda frame: frame.owner, default=None)
+        """The user's innermost line; failing that, a library's; failing that, torch's.
+
+        Where the user's line only starts a framework's training loop, the innermost line of a library says more.
+        """
+        owners = [frame.owner for frame in self.frames]
+        best = owners.index(min(owners)) if owners else None
+        if best and any(_TRAINING_LOOP.search(frame.posix_path) for frame in self.frames[:best]):
+            best = owners.index(min(owners[:best]))
+        return None if best is None else self.frames[best]
+
+    @cached_property
+    def loads_checkpoint(self) -> bool:
+        return any(frame.within("serialization.py") or "/safetensors/" in frame.file for frame in self.frames)
+
+    @cached_property
+    def computes_loss(self) -> bool:
+        return any(frame.function in _LOSSES_OF_LOGITS for frame in self.frames)
+
+    @cached_property
+    def outer_frames(self) -> tuple[Frame, ...]:
+        """Those that lead up to the outermost call of a module."""
+        return tuple(takewhile(lambda frame: not frame.calls_module, reversed(self.frames)))
+
+    @cached_property
+    def updates_all_at_once(self) -> bool:
+        """Whether it is in an optimizer's `foreach` implementation."""
+        return any(frame.function.startswith("_multi_tensor") and frame.within("optim/") for frame in self.frames)
+
+    def passes_through(self, *parts: str) -> bool:
+        """Whether a frame is in one of these parts of torch."""
+        return any(frame.within(*parts) for frame in self.frames)
+
+    def calls(self, function: str) -> bool:
+        return any(frame.function == function for frame in self.frames)
 
     @cached_property
     def via(self) -> Frame | None:
@@ -86,6 +120,10 @@ class StackTable:
             python = tuple(filter(None, map(self._frame, frames)))
             stack = self._by_identity[identity] = self._by_value.setdefault(python, Stack(python))
         return stack
+
+    def of_frames(self, frames: Iterable[tuple[str, int, str]]) -> Stack:
+        python = tuple(Frame(text(file), line, text(function)) for file, line, function in frames)
+        return self._by_value.setdefault(python, Stack(python))
 
     def called_from(self, inner: Stack, outer: Stack) -> Stack:
         if (inner, outer) not in self._joined:

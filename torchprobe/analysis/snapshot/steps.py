@@ -4,7 +4,8 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .context import Moment
+from torchprobe.rundir.memory_context import Moment
+
 from .history import History
 from .loops import find_loop
 from .oom import Oom
@@ -18,9 +19,10 @@ class Start(NamedTuple):
     position: int
     stage: str | None
     """None for the stretch after the last marked step."""
+    number: int | None = None
 
 
-class Steps:
+class TraceSteps:
     """`starts` has one item per step in the trace. The last was still running, and the first may be cut short."""
 
     def __init__(
@@ -47,6 +49,14 @@ class Steps:
         """Where the running step began."""
         return self.starts[-1].position if self.starts else 0
 
+    def start_before(self, position: int) -> int:
+        """Where the step began that was running just before `position`."""
+        return max((start.position for start in self.starts if start.position < position), default=0)
+
+    def edges_outside(self, phase: str) -> list[int]:
+        """The positions at which the Probe marked the start of anything but `phase`."""
+        return [at for at, moment in zip(self._positions, self._moments, strict=True) if moment.phase != phase]
+
     def phase_at(self, position: int) -> str | None:
         at = bisect_right(self._positions, position)
         return self._moments[at - 1].phase if at else None
@@ -61,7 +71,7 @@ class Steps:
                 seen.add((stage, step))
                 # Of the steps that began before the trace did, only the last is in it.
                 starts = starts if position else []
-                starts.append(Start(position, stage))
+                starts.append(Start(position, stage, step))
         if self._moments[-1].stage is None:
             starts.append(Start(self._positions[-1], None))
         return starts

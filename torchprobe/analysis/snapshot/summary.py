@@ -4,11 +4,18 @@ from typing import Any
 
 from torchprobe.common.units import counted, format_bytes
 from torchprobe.rundir.files import FORMAT
+from torchprobe.rundir.memory_records import ACTIVATIONS
 
+from .balance import imbalance
+from .categories import bytes_by_category, category_in_step
 from .device import Device, Snapshot
 from .evidence import Evidence
 from .findings import findings
 from .holders import holders, place
+from .modules import by_module
+from .remedies import describe
+
+_MAX_REFERENCES = 10
 
 
 def summarise(snapshot: Snapshot) -> dict[str, Any]:
@@ -24,11 +31,16 @@ def summarise(snapshot: Snapshot) -> dict[str, Any]:
         "stage": moment.stage if moment else None,
         "step": moment.step if moment else None,
         "devices": [_device(device, evidence.get(device.index)) for device in snapshot.devices],
+        "notes": imbalance("device", {device.index: device.peak_bytes for device in snapshot.devices}),
     }
 
 
 def _device(device: Device, evidence: Evidence | None) -> dict[str, Any]:
-    layout = device.layout
+    layout, history = device.layout, device.history
+    at_peak = history.live_at(history.peak_position)
+    shown = list(layout.blocks.values()) if evidence else at_peak
+    start = device.steps.current if evidence else device.steps.start_before(history.peak_position)
+    activations = [block for block in shown if category_in_step(block, start) == ACTIVATIONS]
     return {
         "device": device.index,
         "reserved_bytes": layout.reserved_bytes,
@@ -38,9 +50,28 @@ def _device(device: Device, evidence: Evidence | None) -> dict[str, Any]:
         "segments": len(layout.segments),
         "entries": len(device.history.entries),
         "oom": _oom(evidence) if evidence else None,
-        "holders": holders(device),
+        "holders": holders(layout.blocks.values()),
+        "peak_holders": holders(at_peak),
+        "categories": bytes_by_category(shown, start),
+        "modules": by_module((device.modules.of(block.stack), block.size) for block in activations),
+        "references": _references(device),
         "notes": _notes(device, evidence),
     }
+
+
+def _references(device: Device) -> list[dict[str, Any]]:
+    blocks = device.layout.blocks
+    rows: list[dict[str, Any]] = [
+        {
+            "name": reference.name,
+            "kind": reference.kind,
+            "description": describe(reference),
+            "tensors": reference.tensors,
+            "bytes": sum(blocks[address].size for address in reference.blocks if address in blocks),
+        }
+        for reference in device.census.references
+    ]
+    return sorted(rows, key=lambda row: -row["bytes"])[:_MAX_REFERENCES]
 
 
 def _oom(evidence: Evidence) -> dict[str, Any]:
@@ -76,6 +107,8 @@ def _notes(device: Device, evidence: Evidence | None) -> list[str]:
         notes.append(f"{format_bytes(device.layout.pending_bytes)} of the cache is still in use by another stream.")
     if device.layout.blocks and not any(block.stack.frames for block in device.layout.blocks.values()):
         notes.append("No stacks were recorded. To get them, start tp.Probe or tp.watch_oom before the model is built.")
-    elif evidence and device.trends and not device.history.entries:
-        notes.append("Stacks were off, as memory had been low and steady. tp.Memory(stacks='python') keeps them on.")
+    elif any(block.is_recognised and block.stack_is_inferred for block in device.layout.blocks.values()):
+        profile = device.earlier.profile
+        matched = f"by size with step {profile.step}" if profile else "by size with the request"
+        notes.append(f"Stacks were off, so lines were matched {matched}. tp.Memory(stacks='python') keeps them on.")
     return notes

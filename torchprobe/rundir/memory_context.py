@@ -1,16 +1,22 @@
-"""What torchprobe adds to a snapshot. It travels as JSON text, which any reader of the pickle can skip."""
+"""What torchprobe adds to a memory snapshot. It travels as JSON text, which any reader of the pickle can skip."""
 
 import json
+from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torchprobe.errors import InputError
-from torchprobe.rundir.files import FORMAT
+import msgspec
 
-from .growth import Trend
+from torchprobe.errors import InputError
+
+from .files import FORMAT
+from .memory_records import Census, EarlierSteps
 from .values import text, text_or_none, whole, whole_or_none
 
 KEY = "torchprobe"
+
+_KEPT_LEVELS = 256
 
 
 class Moment(NamedTuple):
@@ -35,6 +41,33 @@ class Failure(NamedTuple):
     free: int
     frames: list[dict[str, Any]]
     grad_enabled: bool
+    is_capturing: bool = False
+    """A CUDA graph was being captured."""
+
+
+class Trend:
+    """Allocated bytes after each step, in bounded space: the latest steps, and every `stride`-th of them all."""
+
+    def __init__(self, recent: Iterable[int] = (), sample: Iterable[int] = (), stride: int = 1) -> None:
+        self.recent = deque(recent, _KEPT_LEVELS)
+        self.sample = list(sample)
+        self.stride = stride
+        self.steps = 0
+
+    def add(self, level: int, unread_steps: int = 0) -> None:
+        """Add one step, after `unread_steps` that are taken to have stayed at the last level."""
+        if unread_steps and self.recent:
+            self._repeat(self.recent[-1], unread_steps)
+        self._repeat(level, 1)
+
+    def _repeat(self, level: int, steps: int) -> None:
+        self.recent.extend([level] * min(steps, _KEPT_LEVELS))
+        self.steps += steps
+        while len(self.sample) * self.stride < self.steps:
+            self.sample.append(level)
+            if len(self.sample) > _KEPT_LEVELS:
+                del self.sample[1::2]
+                self.stride *= 2
 
 
 @dataclass
@@ -45,11 +78,15 @@ class Context:
     moments: list[Moment] = field(default_factory=list)
     trends: dict[str, Trend] = field(default_factory=dict)
     own_folders: list[str] = field(default_factory=list)
+    census: dict[int, Census] = field(default_factory=dict)
+    """By device."""
+    earlier: EarlierSteps = field(default_factory=EarlierSteps)
 
     def to_json(self) -> str:
         trends = {stage: [list(trend.recent), trend.sample, trend.stride] for stage, trend in self.trends.items()}
         failure = self.failure and self.failure._asdict()
-        return json.dumps({"format": FORMAT, **vars(self), "failure": failure, "trends": trends})
+        fields = {"format": FORMAT, **vars(self), "failure": failure, "trends": trends}
+        return json.dumps(fields, default=msgspec.to_builtins)
 
 
 def read_context(source: str) -> Context:
@@ -66,6 +103,8 @@ def read_context(source: str) -> Context:
             for stage, (recent, sample, stride) in fields["trends"].items()
         },
         own_folders=[text(folder) for folder in fields["own_folders"]],
+        census=msgspec.convert(fields.get("census", {}), dict[int, Census], str_keys=True),
+        earlier=msgspec.convert(fields.get("earlier", {}), EarlierSteps),
     )
 
 
@@ -79,5 +118,6 @@ def _failure(fields: dict[str, Any]) -> Failure:
         request=whole_or_none(fields["request"]),
         frames=fields["frames"],
         grad_enabled=bool(fields["grad_enabled"]),
+        is_capturing=bool(fields.get("is_capturing")),
         **{name: whole(fields[name]) for name in ("device", "capacity", "total", "free")},
     )
