@@ -148,7 +148,7 @@ def test_an_inspected_step_is_as_without_us():
         untouched, plain = dict(vars(torch.autograd)), train(iter)
         gc.collect()
         with tp.Probe(output="run", inspect="2:4", stats="never") as probe:
-            assert train(probe.steps) == plain
+            assert (probed := train(probe.steps)) == plain, (probed, plain)
         assert vars(torch.autograd) == untouched and list(pathlib.Path("run/rank0").glob("memory.*"))
     """)
 

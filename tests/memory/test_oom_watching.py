@@ -189,7 +189,8 @@ def test_the_fatal_error_is_saved_after_a_thousand_caught_ones(finder):
 
 @pytest.mark.cuda
 def test_catching_the_error_frees_the_memory_at_once():
-    run_on_cuda("""
+    run_on_cuda(
+        """
         def forward():
             held = take(64)
             too_much()
@@ -212,7 +213,9 @@ def test_catching_the_error_frees_the_memory_at_once():
             assert torch.cuda.memory_allocated() < MIB, attempt
             assert not gc.isenabled()
         assert "torch._inductor" not in sys.modules and torch._inductor is not None
-    """)
+    """,
+        fresh=True,
+    )
 
 
 @pytest.mark.cuda

@@ -165,7 +165,8 @@ class CensusTaker:
     def _share_out(self, keepers: list[Keeper], with_graphs: bool) -> None:
         """Give each block that has no reference yet to the keeper that holds the most."""
         claims = []
-        for keeper in sorted(keepers, key=lambda keeper: keeper.kind == TENSOR):  # the last item of a list is not alone
+        # Of equal claims, a container's or an attribute's comes before that of a variable, which only passes by.
+        for keeper in sorted(keepers, key=lambda keeper: (keeper.kind == TENSOR, keeper.name.isidentifier())):
             held = list(keeper.tensors.values())
             gradients = [gradient for gradient in map(tensors.gradient_of, held) if gradient is not None]
             blocks = {address for tensor in (*held, *gradients) for address, _ in self._blocks_of(tensor)}

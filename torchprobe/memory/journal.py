@@ -51,6 +51,7 @@ class Journal:
         self.stages: dict[str, StageRecord] = defaultdict(StageRecord)
         self.device: int | None = None
         """The one whose memory the trends follow."""
+        self.failures = 0
         self.first_usable: int | None = None
         self.last_totals: tuple[str, int, int] | None = None
         """The stage and number of the last step after which the totals were read, and the bytes allocated then."""
@@ -76,6 +77,7 @@ class Journal:
         """With a `step`, the context knows of that one alone."""
         trends = dict(self.trends) if not failure or failure.device == self.device else {}
         context = Context(rank, moment, failure, self._moments(moment, step), trends, OWN_FOLDERS)
+        context.survived = max(self.failures - bool(failure), 0)
         if failure and self.run:
             context.earlier = self._earlier_steps(self.run, failure)
         return context

@@ -121,6 +121,7 @@ class _OutOfMemoryErrors:
             self._last = None
             if self._open:
                 destination, journal = self._choose()
+                journal.failures += 1
                 frames = frames_from(sys._getframe(1))
                 failure = observed_failure(journal.now(), device, request, capacity, free, frames)
                 self._last = incident = _Incident(failure, destination, journal, traced=allocator.history_is_on())

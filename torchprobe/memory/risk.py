@@ -21,7 +21,7 @@ _READINGS_BETWEEN_QUERIES = 50
 _FIRST_STEPS_WITH_TOTALS = 128
 _READING_INTERVAL_NS = 40_000_000
 """A reading takes about 40 µs, so this keeps them to a thousandth of the time."""
-_MAX_UNREAD_STEPS = 255
+_MAX_UNREAD_STEPS = 127
 
 # Shares of the memory that PyTorch can get.
 _NOTABLE_GROWTH = 0.001

@@ -17,6 +17,7 @@ from .values import text, text_or_none, whole, whole_or_none
 KEY = "torchprobe"
 
 _KEPT_LEVELS = 256
+_LIKE_SLOPES = 2
 
 
 class Moment(NamedTuple):
@@ -55,9 +56,17 @@ class Trend:
         self.steps = 0
 
     def add(self, level: int, unread_steps: int = 0) -> None:
-        """Add one step, after `unread_steps` that are taken to have stayed at the last level."""
+        """Add one step, after `unread_steps` whose levels are unknown.
+
+        They are taken to have gone on rising if that leads to about this level, and otherwise to have stayed level.
+        """
         if unread_steps and self.recent:
-            self._repeat(self.recent[-1], unread_steps)
+            last, slope = self.recent[-1], self.recent[-1] - self.recent[-min(len(self.recent), 2)]
+            if 0 < slope / _LIKE_SLOPES <= (level - last) / (unread_steps + 1) <= slope * _LIKE_SLOPES:
+                for step in range(1, unread_steps + 1):
+                    self._repeat(last + (level - last) * step // (unread_steps + 1), 1)
+            else:
+                self._repeat(last, unread_steps)
         self._repeat(level, 1)
 
     def _repeat(self, level: int, steps: int) -> None:
@@ -81,6 +90,8 @@ class Context:
     census: dict[int, Census] = field(default_factory=dict)
     """By device."""
     earlier: EarlierSteps = field(default_factory=EarlierSteps)
+    survived: int = 0
+    """How many times memory had run out before."""
 
     def to_json(self) -> str:
         trends = {stage: [list(trend.recent), trend.sample, trend.stride] for stage, trend in self.trends.items()}
@@ -105,6 +116,7 @@ def read_context(source: str) -> Context:
         own_folders=[text(folder) for folder in fields["own_folders"]],
         census=msgspec.convert(fields.get("census", {}), dict[int, Census], str_keys=True),
         earlier=msgspec.convert(fields.get("earlier", {}), EarlierSteps),
+        survived=whole(fields.get("survived", 0)),
     )
 
 

@@ -40,7 +40,8 @@ def causes(evidence: Evidence) -> list[str]:
     if for_stale_memory(evidence):
         enough = [LEAK]
     elif for_a_setting(evidence):  # one line of the job's own is easier to change than its neighbours
-        enough = [kind for kind in enough if kind == LEAK]
+        has_arrived = evidence.earlier_peak is not None and not _fitted_beside_others(evidence)
+        enough = [kind for kind in enough if kind == LEAK or (kind == EXTERNAL and has_arrived)]
     elif _fitted_beside_others(evidence):
         enough = [kind for kind in enough if kind != EXTERNAL]
     main = next(iter(enough), OVERSIZED if _is_oversized(evidence) else WORKING_SET)

@@ -27,7 +27,7 @@ class Device:
         # Our own snapshots say which error they are about. Any others in the trace were survived.
         end = failures.pop() if failures and (failure or not context) else len(trace)
         self.index = index
-        self.earlier_ooms = len(failures)
+        self.earlier_ooms = max(len(failures), context.survived if context else 0)
         self.later_entries = max(len(trace) - end - 1, 0)
         self.trends = context.trends if context else {}
         self.moment = context.moment if context else None
