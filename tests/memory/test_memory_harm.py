@@ -127,6 +127,7 @@ def test_an_inspected_step_is_as_without_us():
 
         def train(steps):
             torch._dynamo.reset()
+            gc.collect()
             model, counter, seen = nn.Sequential(nn.Linear(64, 64), nn.GELU()).cuda(), CompileCounter(), []
             model[0].weight.register_hook(lambda gradient: seen.append("hook"))
             optimizer = torch.optim.SGD(model.parameters())
@@ -135,18 +136,18 @@ def test_an_inspected_step_is_as_without_us():
             def step(batch):
                 model(batch).sum().backward()
 
+            before = torch.cuda.memory_allocated()
             for _ in steps(range(6)):
                 step(torch.empty(8, 64, device="cuda"))
                 torch.autograd.grad(model(torch.empty(8, 64, device="cuda")).sum(), model[0].bias)
                 optimizer.step()
                 optimizer.zero_grad()
-                seen.append(torch.cuda.memory_allocated())
+                seen.append(torch.cuda.memory_allocated() - before)
             return seen, counter.frame_count
 
+        gc.disable()
         train(iter)
-        gc.collect()
         untouched, plain = dict(vars(torch.autograd)), train(iter)
-        gc.collect()
         with tp.Probe(output="run", inspect="2:4", stats="never") as probe:
             assert (probed := train(probe.steps)) == plain, (probed, plain)
         assert vars(torch.autograd) == untouched and list(pathlib.Path("run/rank0").glob("memory.*"))

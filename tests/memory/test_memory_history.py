@@ -230,8 +230,8 @@ def test_the_warning_allows_for_the_steps_own_peak():
         with caught, tp.Probe(output="run", inspect="2") as probe:
             for step in probe.steps(range(100)):
                 take(600)
-                kept.append(take(20))
                 torch.cuda.empty_cache()
+                kept.append(take(20))
                 torch.cuda.reset_peak_memory_stats()  # as a job does that logs each step's peak
         print(step)
     """)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from math import prod
 from threading import get_ident
 from typing import Any
 
@@ -87,6 +88,8 @@ def _read_graph(outputs: list[Any], one: BackwardPass, attributes: AttributeRead
                 one.gradient_sizes.append(size)
                 if tensors.casts_precision(node):
                     one.cast_sizes.append(size // tensors.dtype_of(leaf).itemsize * tensors.output_dtype(node).itemsize)
+        if tensors.sums_gradient_over_rows(node):
+            _note_sums(node, one)
         for argument, saved in tensors.saved_by(node):
             shape, dtype = tensors.shape_of(saved), tensors.dtype_of(saved)
             for address, size in tensors.extents(saved, attributes):
@@ -99,3 +102,11 @@ def _read_graph(outputs: list[Any], one: BackwardPass, attributes: AttributeRead
                     if len(shape) == 2 and shape[0] == shape[1] and dtype.is_floating_point:
                         one.saved_squares.add(shape[0])
     return leaves
+
+
+def _note_sums(node: Any, one: BackwardPass) -> None:
+    for source in tensors.inputs_of(node):
+        origin = next(iter(tensors.inputs_of(source)), None) if tensors.casts_precision(source) else source
+        if (leaf := tensors.leaf_of(origin)) is not None and len(shape := tensors.shape_of(leaf)) == 1 and shape[0]:
+            rows = prod(tensors.output_shape(node)) // shape[0]
+            one.column_sums.append((rows, shape[0], tensors.output_dtype(node).itemsize))

@@ -66,6 +66,15 @@ def casts_precision(node: Any) -> bool:
     return type(node).__name__ == "ToCopyBackward0"
 
 
+def sums_gradient_over_rows(node: Any) -> bool:
+    """Whether the node finds the gradient of a bias or a scale with a plain `sum`."""
+    return type(node).__name__ in ("AddmmBackward0", "AddBackward0", "MulBackward0")
+
+
+def output_shape(node: Any) -> list[int]:
+    return list(node._input_metadata[0].shape)
+
+
 def output_dtype(node: Any) -> torch.dtype:
     dtype: torch.dtype = node._input_metadata[0].dtype
     return dtype

@@ -81,6 +81,8 @@ class Life(Struct, array_like=True):
     category: str
     batch_power: Annotated[int, Meta(ge=0, le=2)]
     """Its size is proportional to the batch size raised to this power."""
+    scratch: Whole = 0
+    """What a kernel does without at this batch size, and takes in proportion at a larger one."""
 
 
 class StepProfile(Struct):

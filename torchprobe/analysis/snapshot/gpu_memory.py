@@ -40,7 +40,7 @@ def gpu_memory(folders: Sequence[RankFolder]) -> dict[str, Any] | None:
     peaks = {rank: max(levels(profile, at_batch_ratio(1))) for rank, profile, _ in found}
     rank, profile, limits = min(found, key=lambda one: one[2].usable_bytes - max(one[2].peak_bytes, peaks[one[0]]))
     peak = levels(profile, at_batch_ratio(1)).index(peaks[rank])
-    live = [life for life in profile.lives if life.born < peak and not 0 <= life.freed < peak]
+    live = [life for life in profile.lives if life.size and life.born < peak and not 0 <= life.freed < peak]
     categories: Counter[str] = Counter()
     for life in live:
         categories[life.category if life.category in CATEGORIES else OTHER] += block_size(life.size)

@@ -14,11 +14,25 @@ Size = Callable[[Life], float]
 """The size that an allocation would have."""
 
 _SMALLEST_BLOCK = 512
-_ALLOCATIONS_BEFORE_A_WORKSPACE = 3
+_LARGEST_SCRATCH = 148 << 20
+"""A reduction takes at most 1 MiB for each of the GPU's multiprocessors."""
+_UNKNOWNS = ((True, 3), (False, 6), (True, 9))
+"""The waste depends on two things that a later step cannot show, so several cases are tried: whether the driver hands
+out addresses upwards, and how many allocations of a pass come before cuBLAS takes its workspace."""
 
 
-def at_batch_ratio(ratio: float) -> Size:
-    return lambda life: life.size * ratio**life.batch_power
+def at_batch_ratio(ratio: float, stretch: Size = lambda life: 1) -> Size:
+    """`stretch` is a further factor for what grows with the batch, as for longer inputs."""
+
+    def size(life: Life) -> float:
+        if not life.batch_power:
+            return life.size
+        if life.scratch:
+            growth = ratio * stretch(life)
+            return min(life.scratch * growth, _LARGEST_SCRATCH) if growth > 1 else 0
+        return life.size * ratio**life.batch_power * stretch(life)
+
+    return size
 
 
 def levels(profile: StepProfile, size: Size) -> list[int]:
@@ -51,11 +65,15 @@ def successors(lives: Sequence[Life]) -> Iterator[tuple[Life, Life]]:
 
 def fits(profile: StepProfile, steps: Sequence[Size], capacity: int) -> bool:
     """Whether a new job gets through those steps, with the waste that PyTorch's caching allocator would add."""
+    return all(_fits_given(profile, steps, capacity, *unknowns) for unknowns in _UNKNOWNS)
+
+
+def _fits_given(profile: StepProfile, steps: Sequence[Size], capacity: int, upwards: bool, delay: int) -> bool:
     events: list[tuple[int, bool, Life]] = []
     replaced = {id(new): old for old, new in successors(profile.lives)}
     pass_starts = iter(
         [
-            births[min(len(births) - 1, _ALLOCATIONS_BEFORE_A_WORKSPACE)]
+            births[min(len(births) - 1, delay)]
             for phase in (FORWARD, BACKWARD)
             if (births := sorted(life.born for life in profile.lives if life.phase == phase and life.born >= 0))
         ]
@@ -80,7 +98,7 @@ def fits(profile: StepProfile, steps: Sequence[Size], capacity: int) -> bool:
             from_start.append(life)
     events.sort(key=lambda event: event[0])
 
-    allocator = _CachingAllocator(capacity)
+    allocator = _CachingAllocator(capacity, upwards)
     held: dict[int, list[int]] = defaultdict(list)
     try:
         for life in from_start:
@@ -103,9 +121,10 @@ class _DeviceFull(Exception):
 class _CachingAllocator:
     """PyTorch's policy under its default settings: best fit in two pools, and the cache is given back only at need."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, upwards: bool) -> None:
         self._unreserved = capacity
-        self._next_address = 0
+        self._upwards = upwards
+        self._span = 0
         self._segments: dict[int, int] = {}
         self._pools: dict[bool, list[tuple[int, int]]] = {True: [], False: []}
         """The size and address of each free block, by whether it is in the pool for small blocks."""
@@ -117,7 +136,7 @@ class _CachingAllocator:
         size = max(block_size(requested), _SMALLEST_BLOCK)
         small = size <= LARGEST_SMALL_BLOCK
         pool = self._pools[small]
-        at = bisect_left(pool, (size, 0))
+        at = bisect_left(pool, (size,))
         if at < len(pool):
             room, address = pool[at]
             self._unlist(address, room, small)
@@ -149,9 +168,9 @@ class _CachingAllocator:
         if size > self._unreserved:
             raise _DeviceFull
         self._unreserved -= size
-        address = self._next_address
+        address = self._span if self._upwards else -self._span - size - _SMALLEST_BLOCK
         self._segments[address] = size
-        self._next_address += size + _SMALLEST_BLOCK  # blocks of different segments never join
+        self._span += size + _SMALLEST_BLOCK  # blocks of different segments never join
         return address
 
     def _list(self, address: int, size: int, small: bool) -> None:

@@ -16,6 +16,9 @@ from .stacks import BACKWARD, OPTIMIZER, Stack
 
 _FLOAT_SIZES = (2, 4)
 
+# From this many rows on, PyTorch's kernel for summing a matrix's columns takes so much scratch for each element.
+_ROWS_THAT_NEED_SCRATCH, _SCRATCH_PER_ELEMENT = 1024, 8
+
 
 @dataclass
 class BackwardPass:
@@ -33,8 +36,10 @@ class BackwardPass:
     """The bytes of each copy of a parameter in another precision."""
     gradient_sizes: list[int] = field(default_factory=list)
     """The bytes of each contribution to a parameter's gradient."""
+    column_sums: list[tuple[int, int, int]] = field(default_factory=list)
+    """The rows, columns and bytes per number of each matrix that is summed to give a bias's gradient."""
     gradients: list[int] = field(default_factory=list)
-    """Their addresses afterwards."""
+    """The addresses of the gradients afterwards."""
 
 
 @dataclass
@@ -99,6 +104,7 @@ def profile_step(device: Device, step: InspectedStep, expandable_segments: bool)
         )
     for old, new in successors(lives):
         old.category, old.batch_power, old.stack, old.phase = new.category, new.batch_power, new.stack, new.phase
+    lives += _scratch_of_larger_batches(step, lives)
     frames: dict[Frame, int] = {}
     positions = [[frames.setdefault(frame, len(frames)) for frame in stack.frames] for stack in stacks]
     saved = sum(one.saved_bytes for one in step.passes)
@@ -116,6 +122,21 @@ def profile_step(device: Device, step: InspectedStep, expandable_segments: bool)
         float32_share=sum(one.saved_float32_bytes for one in step.passes) / saved if saved else 0,
         expandable_segments=expandable_segments,
     )
+
+
+def _scratch_of_larger_batches(step: InspectedStep, lives: list[Life]) -> list[Life]:
+    """One beside the result of each sum. Where the inspected step had enough rows, it is among its lives already."""
+    scratch: dict[int, int] = {}
+    for rows, columns, itemsize in (each for one in step.passes for each in one.column_sums):
+        if rows < _ROWS_THAT_NEED_SCRATCH:
+            scratch[columns * itemsize] = max(rows * columns * _SCRATCH_PER_ELEMENT, scratch.get(columns * itemsize, 0))
+    results = [life for life in lives if life.phase == BACKWARD and life.born >= 0 and life.size in scratch]
+    last = max((life.born for life in lives), default=0)
+    return [
+        Life(0, life.born, life.born + 1, 0, -1, BACKWARD, TEMPORARIES, 1, scratch[life.size])
+        for life in results
+        if life.born < last
+    ]
 
 
 def _lifetime(block: Block) -> float:

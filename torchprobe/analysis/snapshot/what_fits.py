@@ -19,12 +19,13 @@ from .stacks import BACKWARD, OPTIMIZER
 
 RANK_COUNTS = (2, 4, 8)
 
-_SPARE_OF_ROOM = 0.12
-"""The share of the room for activations that is left unused, for what one step cannot show of later ones."""
+_SPARE_WITHOUT_WASTE, _SPARE_WITH_WASTE = 0.2, 0.06
+"""The shares of the room for activations that stay unused: by the tensors alone, and with the allocator's waste."""
 _SPARE_OF_DEVICE = 0.005
 """Kernels that CUDA loads for new shapes take memory too."""
 _NOTABLE_PEAK = 1.03
 _MOSTLY = 0.8
+_INPUT_TO_LARGEST = 8
 _SEARCH_RATIO = 0.98
 _MAX_RATIO = 1 << 24
 _BISECTIONS = 30
@@ -38,16 +39,20 @@ def largest_batch(profile: StepProfile, limits: StageLimits) -> int | None:
     worst = _worst_step(profile, limits)
     lasting = sum(life.size for life in profile.lives if life.freed < 0 and not life.batch_power)
     room = max(limits.usable_bytes - lasting, 0)
-    capacity = int(limits.usable_bytes * (1 - _SPARE_OF_DEVICE) - room * _SPARE_OF_ROOM)
 
-    def scaled(size: Size, ratio: float) -> Size:
-        return lambda life: size(life) * ratio**life.batch_power
+    def leaving(spare: float) -> int:
+        return int(limits.usable_bytes * (1 - _SPARE_OF_DEVICE) - room * spare)
 
     def runs(candidate: int) -> bool:
-        usual, longest = at_batch_ratio(candidate / batch), scaled(worst, candidate / batch)
-        return profile.expandable_segments or fits(profile, [usual, longest, usual, longest], capacity)
+        usual, longest = at_batch_ratio(candidate / batch), at_batch_ratio(candidate / batch, worst)
+        return profile.expandable_segments or fits(
+            profile, [usual, longest, usual, longest], leaving(_SPARE_WITH_WASTE)
+        )
 
-    candidate = int(batch * _largest_ratio(lambda ratio: max(levels(profile, scaled(worst, ratio))) <= capacity))
+    capacity = leaving(_SPARE_WITHOUT_WASTE)
+    candidate = int(
+        batch * _largest_ratio(lambda ratio: max(levels(profile, at_batch_ratio(ratio, worst))) <= capacity)
+    )
     # Waste is not monotonic in the batch size, so one success may be luck: the next smaller size must run too.
     while candidate > batch:
         smaller = min(int(candidate * _SEARCH_RATIO), candidate - 1)
@@ -68,7 +73,7 @@ def _largest_ratio(holds: Callable[[float], bool]) -> float:
 
 
 def _worst_step(profile: StepProfile, limits: StageLimits) -> Size:
-    """The sizes in the run's longest batch, which need not be the one that was inspected."""
+    """How much larger each allocation is in the run's longest batch, which need not be the inspected one."""
     shape, largest = profile.batch_shape or [], limits.largest_shape or []
     stretch = max(prod(largest[1:]) / max(prod(shape[1:]), 1), 1) if len(largest) == len(shape) else 1
     # Attention's scores grow as the square of the length. Any size that could be theirs is taken to be.
@@ -76,16 +81,16 @@ def _worst_step(profile: StepProfile, limits: StageLimits) -> Size:
     square = shape[0] * varying[0] ** 2 if len(varying) == 1 else 0
 
     def stretched(life: Life) -> float:
-        return life.size * (stretch ** (2 if square and not life.size % square else 1) if life.batch_power else 1)
+        return stretch**2 if square and life.size and not life.size % square else stretch
 
     def peak_at(ratio: float) -> int:
-        return max(levels(profile, lambda life: stretched(life) * (ratio if life.batch_power else 1)))
+        return max(levels(profile, at_batch_ratio(ratio, stretched)))
 
     # A peak that the shapes do not explain is put down to the batch, as where they are not known to us.
     if limits.peak_bytes <= peak_at(1) * _NOTABLE_PEAK or (largest and largest[0] > shape[0]):
         return stretched
     ratio = _largest_ratio(lambda ratio: peak_at(ratio) <= limits.peak_bytes)
-    return lambda life: stretched(life) * (ratio if life.batch_power else 1)
+    return lambda life: stretched(life) * ratio
 
 
 def savings(profile: StepProfile) -> dict[str, object]:
@@ -119,16 +124,16 @@ def _checkpointing(profile: StepProfile, saved: Callable[[Size, float], int]) ->
         if life.category == ACTIVATIONS and 0 <= life.born < first_backward <= life.freed and life.stack >= 0
         if REPEATED in (profile.modules[life.stack] or "")
     ]
-    if not kept:
+    if not any(life.size for life in kept):
         return None
-    calls = Counter(life.stack for life in kept)
-    blocks = Counter(calls.values()).most_common(1)[0][0]
-    sizes = Counter(life.size for life in kept if life.batch_power)
-    total = sum(life.size for life in kept)
-    inputs = blocks * (sizes.most_common(1)[0][0] if sizes else 0)
-    if inputs > total / 2:  # a chain of single layers is checkpointed in groups, best as many as each has layers
+    # Each call of a repeated block runs the same stacks once more. Its input is taken to be its smallest large tensor.
+    total, largest = sum(life.size for life in kept), max(life.size for life in kept)
+    repeats = Counter((life.stack, life.size) for life in kept if life.size * _INPUT_TO_LARGEST >= largest)
+    blocks = Counter(repeats.values()).most_common(1)[0][0]
+    one_input = min(life.size for life in kept if life.size * _INPUT_TO_LARGEST >= largest)
+    if blocks * one_input > total / 2:  # a chain of single layers is checkpointed in groups, best √n of √n each
         blocks = max(round(blocks**0.5), 1)
-        inputs = blocks * sizes.most_common(1)[0][0]
+    inputs = min(blocks * one_input, total)
     dropped = set(map(id, kept))
 
     def size(life: Life) -> float:
