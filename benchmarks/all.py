@@ -11,7 +11,7 @@ from pathlib import Path
 from harness import HEADER
 
 HERE = Path(__file__).resolve().parent
-NAMES = ("spans", "steps", "stats", "memory", "reports", "lines", "traces", "captures", "startup", "wide")
+NAMES = ("spans", "steps", "stats", "memory", "reports", "lines", "traces", "captures", "startup", "status", "wide")
 
 print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, torch {version('torch')}\n")
 print(HEADER, flush=True)

@@ -28,6 +28,7 @@ from torchprobe.listeners.slow import SlowStepWindows
 from torchprobe.listeners.stats import DeviceStats
 from torchprobe.listeners.trace import TraceWindows
 from torchprobe.listeners.triggers import Triggers
+from torchprobe.liveness.listener import Liveness
 from torchprobe.log import forget_warnings, harmless, warn_once
 from torchprobe.memory.cycle_listener import CycleFinder
 from torchprobe.memory.listener import MemoryWatcher
@@ -54,6 +55,7 @@ _changing_probes = threading.RLock()
 def _built_in_listeners(options: Options) -> list[Listener]:
     """Outermost first. The user's listeners follow them, and the GPU's timer is innermost of all."""
     wanted: list[tuple[type[Listener], object]] = [
+        (Liveness, True),
         (Publisher, True),
         (Triggers, True),
         (CheckpointTimer, True),

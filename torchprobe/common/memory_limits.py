@@ -39,7 +39,12 @@ class MemoryLimits:
     def __init__(self, root: Path = Path("/")) -> None:
         self._root = root
         cgroups = self._own_cgroups()
-        self._limited = [(folder, names) for folder in cgroups for names in _LAYOUTS if (folder / names.limit).exists()]
+        self._limited = [
+            (folder, names)
+            for folder in cgroups
+            for names in _LAYOUTS
+            if all((folder / name).exists() for name in (names.limit, "memory.stat"))
+        ]
         counters = (folder / name for folder in cgroups for name in OOM_COUNTER_FILES)
         self.oom_counter = next(filter(Path.exists, counters), None)
 

@@ -36,8 +36,9 @@ class Group(Struct, omit_defaults=True):
     entered: int | None = None
     """The last collective that the rank has entered."""
     first_unfinished: int | None = None
+    only_peer: int | None = None
+    """The other end of every send and receive that the recorder holds, if they all have the same."""
     first_unfinished_transfer: int | None = None
-    """The first send or receive that is unfinished, where all that the recorder holds have one peer."""
 
 
 class Collectives(Struct, omit_defaults=True):

@@ -6,11 +6,12 @@ from msgspec import Meta, Struct
 
 from torchprobe.common.frames import Frame
 from torchprobe.rundir.collectives import Collectives
+from torchprobe.rundir.files import FORMAT
 
 HEARTBEAT_FILE = "state.{attempt}.json"
-FROZEN_FILE = "frozen.{attempt}.txt"
+FROZEN_FILE = ".frozen.{attempt}.txt"
 """Empty, unless the rank could run no Python for too long. It then has the stacks, in `faulthandler`'s layout."""
-SIGTERM_FILE = "sigterm.{attempt}.txt"
+SIGTERM_FILE = ".sigterm.{attempt}.txt"
 """Empty, unless the rank got SIGTERM. It then has the stack, in the same layout."""
 STACKS_FILE = "hang.txt"
 
@@ -21,6 +22,7 @@ LONG_PAUSE_FACTOR = 10
 Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 Activity = Literal["collective", "rendezvous", "backward", "loader", "lock", "compile", "checkpoint", "listener"]
+Cause = Literal["timeout", "lost_peer", "sticky_cuda", "worker_died", "shared_memory"]
 
 
 class Place(Struct, omit_defaults=True):
@@ -37,6 +39,8 @@ class Place(Struct, omit_defaults=True):
     """What the frames below it are doing, where they show it."""
     name: str | None = None
     """Of the collective or the listener."""
+    or_later: bool = False
+    """The frame is newer than the step."""
 
 
 class Hang(Struct, omit_defaults=True):
@@ -66,7 +70,7 @@ class Failure(Struct, omit_defaults=True):
     type: str
     place: Place
     time_us: Count
-    cause: Literal["timeout", "lost_peer", "sticky_cuda", "worker_died", "shared_memory"] | None = None
+    cause: Cause | None = None
     worker_signal: str | None = None
 
 
@@ -121,7 +125,7 @@ class Job(Struct):
 
 
 class Heartbeat(Struct, omit_defaults=True):
-    format: Literal[1]
+    format: Annotated[int, Meta(ge=FORMAT, le=FORMAT)]
     world_size: Count
     job: Job
     process: Process
@@ -135,7 +139,6 @@ class Heartbeat(Struct, omit_defaults=True):
     step_seconds: Seconds | None = None
     """The recent time from one training step to the next."""
     traces_sigterm: bool = False
-    profiler_attached: bool = False
     memory: HostMemory | None = None
     gpu_bytes: Count | None = None
     hang: Hang | None = None

@@ -29,6 +29,13 @@ _CHECKPOINTS = re.compile(
 )
 _LOCK_FILES = ("/threading.py", "/queue.py", "/multiprocessing/synchronize.py", "/concurrent/futures/_base.py")
 _LOADER_WAITS = ("_try_get_data", "_get_data")
+# A module that a loader or a backward pass calls is part of that, so the first of these that is on the stack counts.
+_PHASE_FRAMES = (
+    ("data", "utils/data/dataloader.py", "__next__"),
+    ("backward", "autograd/", "backward"),
+    ("forward", "nn/modules/module.py", "_call_impl"),
+    ("optimizer", "optim/optimizer.py", "wrapper"),
+)
 
 
 def parse_stacks(text: str) -> list[tuple[int | None, Stack]]:
@@ -65,6 +72,22 @@ def with_stack(place: Place, stack: Stack) -> Place:
     """`place`, with what the stack shows."""
     activity, name = _activity([frame for frame in stack if not is_ours(frame)])
     return structs.replace(place, frame=telling_frame(stack), activity=activity, name=name)
+
+
+def phase_of(stack: Stack) -> str | None:
+    for phase, file, function in _PHASE_FRAMES:
+        if any(frame.function == function and frame.within(file) for frame in stack):
+            return phase
+    return None
+
+
+def with_later_stack(place: Place, stack: Stack) -> Place:
+    """For a stack that was written after `place` had been noted. The job may have taken more steps in between."""
+    later = with_stack(place, stack)
+    if (later.frame, later.activity) == (place.frame, place.activity) and phase_of(stack) == place.phase:
+        return later
+    phase = phase_of(stack)
+    return structs.replace(later, phase=phase, in_step=place.in_step or bool(phase), or_later=True)
 
 
 def _activity(stack: Stack) -> tuple[Activity | None, str | None]:

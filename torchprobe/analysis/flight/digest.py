@@ -34,8 +34,9 @@ def digest_dump(dump: dict[str, Any]) -> Collectives:
         waiting += unfinished[:1]
         group.entered = max(map(_collectives_so_far, own))
         group.first_unfinished = next((_number(entry) for entry in unfinished if not _is_transfer(entry)), None)
-        if len({_peer(entry) for entry in own} - {None}) == 1:
-            group.first_unfinished_transfer = next(map(_number, filter(_is_transfer, unfinished)), None)
+        peers = {_peer(entry) for entry in own} - {None}
+        group.only_peer = peers.pop() if len(peers) == 1 else None
+        group.first_unfinished_transfer = next(map(_number, filter(_is_transfer, unfinished)), None)
     oldest = sorted(waiting, key=lambda entry: int(entry["record_id"]))[:1]
     unnamed = {recorder_id: entered for recorder_id, (entered, _) in counts.items()}
     return Collectives(groups, [_operation(entry, entries) for entry in oldest], unnamed)

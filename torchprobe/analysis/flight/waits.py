@@ -1,5 +1,6 @@
 """Follows who waits for whom, to the ranks that wait for nobody."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
@@ -115,8 +116,10 @@ class _Graph:
             return _Attendance()
         peer = members[operation.peer]
         # Sends and receives are counted together for all peers, so the numbers compare only within a pair.
-        comparable = peer in self._ranks and self._view(rank, operation.group).first_unfinished_transfer
-        if comparable and (self._view(peer, operation.group).first_unfinished_transfer or 0) > operation.number:
+        own = self._view(rank, operation.group)
+        theirs = self._view(peer, operation.group) if peer in self._ranks else _UNKNOWN_GROUP
+        is_pair = own.only_peer is not None and theirs.only_peer == bisect_left(members, rank)
+        if is_pair and (theirs.first_unfinished_transfer or 0) > operation.number:
             return _Attendance(someone_finished=True)
         return _Attendance({peer}, {peer})
 

@@ -24,6 +24,7 @@ _ACTIONS = {
     "frozen": "The line calls native code that does not return. `py-spy dump --native` shows where it is.",
     "stopped": "Continue it with SIGCONT, or detach the debugger.",
     "left": "Give every rank the same number of batches, or train inside DistributedDataParallel's `join()`.",
+    "late": "Share that work among the ranks, or give init_process_group a longer timeout.",
     "died": "Look at why it ended. The others only wait for it.",
     "no_record": "Look in its log, and check that it was started, with the same MASTER_ADDR, MASTER_PORT and output.",
 }
@@ -51,16 +52,19 @@ def find_hangs(run: RunState) -> list[Finding]:
     timed_out = [state for state in run.ranks.values() if state.failure and state.failure.cause == "timeout"]
     hung = [state for state in run.ranks.values() if state.is_overdue] or timed_out
     longest = max(state.idle_seconds for state in hung)
+    # Once a collective has timed out, being at work is no excuse.
+    excused = set() if hung is timed_out else {rank for rank, state in run.ranks.items() if state.is_at_work}
     # A rank whose record ends long before the others' was not there to hang with them.
     dropped = {
         rank
         for rank, state in run.ranks.items()
-        if not (state.is_overdue or state in timed_out or state.is_at_work)
+        if not (state.is_overdue or (state.failure and state.failure.cause == "timeout") or rank in excused)
         and ((state.life == "ended" and not state.failure) or state.beat.idle_seconds < longest / 2)
     }
-    present = [rank for rank, state in run.ranks.items() if rank not in dropped and not state.is_at_work]
+    present = sorted(run.ranks.keys() - dropped - excused)
     waiting = [rank for rank in present if waits_in(run.ranks[rank])]
     stuck = [rank for rank in present if not waits_in(run.ranks[rank])]
+    stuck = [rank for rank in stuck if run.ranks[rank].is_overdue] or stuck
     recorded = {
         rank: state.beat.hang.collectives
         for rank, state in run.ranks.items()
@@ -102,11 +106,12 @@ def _one_by_one(like: list[Item]) -> list[list[Item]]:
 
 def _blame(run: RunState, culprits: list[int], dropped: set[int], certain: bool) -> list[Finding]:
     others = _others(run, set(culprits))
+    has_timed_out = any(state.failure and state.failure.cause == "timeout" for state in run.ranks.values())
     findings = []
     for standing in standings(run, culprits)[::-1]:
         for states in _one_by_one(standing.states):
             first, hang = states[0], states[0].beat.hang
-            words, reason = _account_of(Standing(states), first.rank in dropped)
+            words, reason = _account_of(Standing(states), first.rank in dropped, has_timed_out)
             findings.append(
                 state_finding(
                     "hang",
@@ -124,12 +129,14 @@ def _blame(run: RunState, culprits: list[int], dropped: set[int], certain: bool)
     return findings
 
 
-def _account_of(standing: Standing, has_dropped_out: bool) -> tuple[str, str]:
+def _account_of(standing: Standing, has_dropped_out: bool, others_timed_out: bool) -> tuple[str, str]:
     """What a culprit did, and a code for it."""
     state, who = standing.states[0], name_ranks(standing.ranks)
     place, hang = state.place, state.beat.hang
     if has_dropped_out and state.life == "ended" and not state.failure:
         return f"{who} left the loop {when(place)}, and ended", "left"
+    if has_dropped_out and others_timed_out and (state.is_at_work or state.sigterm is not None):
+        return f"{who} was still at work {when(place)}, {at(place.frame)}, when the others timed out", "late"
     if has_dropped_out and state.is_over:
         how = f"failed with {state.failure.type}" if state.failure else "died"
         return f"{who} {how} {when(place)}, {at(place.frame)}", "died"

@@ -24,7 +24,7 @@ from torchprobe.rundir.heartbeat import (
     Place,
 )
 from torchprobe.rundir.layout import RankFolder, rank_folders
-from torchprobe.rundir.stack_dumps import Stack, parse_stacks, with_stack
+from torchprobe.rundir.stack_dumps import Stack, parse_stacks, with_later_stack
 
 FILE_SYSTEM_LAG_SECONDS = 60
 """NFS shows a file's old attributes for up to this long."""
@@ -62,7 +62,7 @@ class RankState:
         if self.failure:
             return self.failure.place
         stack = self.frozen or self.sigterm
-        return with_stack(self.beat.place, stack) if stack else self.beat.place
+        return with_later_stack(self.beat.place, stack) if stack else self.beat.place
 
     @property
     def failure(self) -> Failure | None:
@@ -107,9 +107,10 @@ class RankState:
 
     @property
     def is_at_work(self) -> bool:
+        """A rank that beats says itself when its time is up, and only then is its evidence complete."""
         patience = self.beat.patience_seconds
         has_time = patience is None or self.beat.idle_seconds + self.age_seconds < patience
-        return not self.is_over and not self.is_overdue and has_time
+        return not self.is_over and not self.is_overdue and (has_time or not self.is_late)
 
 
 @dataclass

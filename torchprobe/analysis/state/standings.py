@@ -77,7 +77,8 @@ class Standing:
             verb = state if state != "killed" else "was killed" if is_one else "were killed"
             return f"{who} {verb} {when(place)}"
         verb = ("was" if is_one else "were") if first.is_over else "has been" if is_one else "have been"
-        return clauses(f"{who} {verb} {at(place.frame)} for {duration(first.idle_seconds)}", doing(place), when(place))
+        lasted = f"{'at least ' * (first.frozen is not None and first.life != 'alive')}{duration(first.idle_seconds)}"
+        return clauses(f"{who} {verb} {at(place.frame)} for {lasted}", doing(place), when(place))
 
 
 def standings(run: RunState, ranks: list[int] | None = None) -> list[Standing]:

@@ -25,7 +25,7 @@ def when(place: Place) -> str:
     """Such as "in backward of step 40" or "after step 39"."""
     if place.step is None:
         return "before the first step"
-    step = f"{'' if place.stage == 'train' else f'{place.stage} '}step {place.step}"
+    step = f"{'' if place.stage == 'train' else f'{place.stage} '}step {place.step}{' or a later one' * place.or_later}"
     if not place.in_step:
         return f"after {step}"
     return f"in {place.phase} of {step}" if place.phase else f"in {step}"
