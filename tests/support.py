@@ -35,7 +35,7 @@ _TORCH = ("numpy.random", "torch", "torch._dynamo")  # any optimizer imports tor
 _FRAMEWORKS = {"lightning": "lightning", "transformers": "transformers.trainer"}
 # A program that changes a variable with one of these beginnings cannot be forked: the server has read it already.
 _READ_BY_TORCH = ("LANG", "LC_", "LD_", "MKL_", "OMP_", "PYTHON", "PYTORCH_", "TORCH_", "TORCHDYNAMO", "TORCHINDUCTOR")
-_READ_BY_FRAMEWORKS = ("HF_", "LOCAL_RANK", "RANK", "SLURM_", "TRANSFORMERS_")
+_READ_BY_FRAMEWORK = {"lightning": ("LOCAL_RANK", "RANK", "SLURM_"), "transformers.trainer": ("HF_", "TRANSFORMERS_")}
 
 
 def lacking(what):
@@ -89,7 +89,7 @@ def _server_for(args, cuda, env):
     """A server whose fork the program could not tell from a new process, if there is one."""
     modules = _modules_to_preload(args)
     changed = {name for name, _ in environment(env).items() ^ _FIRST_ENVIRONMENT.items()}
-    read_on_import = _READ_BY_TORCH if modules == _TORCH else _READ_BY_TORCH + _READ_BY_FRAMEWORKS
+    read_on_import = sum((_READ_BY_FRAMEWORK.get(module, ()) for module in modules), _READ_BY_TORCH)
     if not modules or has_gpu() or any(name.startswith(read_on_import) for name in changed):
         return None
     return _server(cuda, modules)

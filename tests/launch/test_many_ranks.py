@@ -12,6 +12,7 @@ from support import (
     report,
     rows,
     running,
+    running_ranks,
     script,
     torchprobe,
     wait_until,
@@ -43,6 +44,15 @@ def env():
 
 def torchrun(env, *args, options=()):
     return (*TORCHRUN, f"--master-port={env['MASTER_PORT']}", *options, "-m", "torchprobe", "run", *args)
+
+
+def run_two_ranks(env, *args):
+    """Returns what they wrote to stderr."""
+    with running_ranks(2, "-m", "torchprobe", "run", *args, env=env) as processes:
+        codes = [process.wait() for process in processes]
+    stderr = Path("stderr0.txt").read_text() + Path("stderr1.txt").read_text()
+    assert codes == [0, 0], stderr
+    return stderr
 
 
 def numbers(run, rank):
@@ -87,9 +97,7 @@ def test_fsdp_unedited(env):
             fully_shard(model[0])
             return fully_shard(model)
     """
-    python(
-        *torchrun(env, "--output=run", script(MODEL.replace("inplace=True", ""), DDP, sharded, UNDER_TORCHRUN)), env=env
-    )
+    run_two_ranks(env, "--output=run", script(MODEL.replace("inplace=True", ""), DDP, sharded, UNDER_TORCHRUN))
     assert numbers("run", 1) == list(range(14)) and all(set(row["host_ns"]) == PHASES for row in rows("run"))
 
 
@@ -114,13 +122,13 @@ def test_an_elastic_restart_of_a_framework_doubles_nothing(env, loop):
 
 def test_the_hugging_face_trainer_on_two_ranks(env):
     pytest.importorskip("transformers")
-    done = python(*torchrun(env, script(HUGGING_FACE, "train([], 7)")), env=env)
+    stderr = run_two_ranks(env, script(HUGGING_FACE, "train([], 7)"))
     for rank in (0, 1):
         everything = rows(only_run(), rank=rank)
         steps = [row for row in everything if row["stage"] == "train"]
         assert {row["spans"]["forward"][0] for row in steps} == {2} and len(everything) - len(steps) == 3
         assert [row["step"] for row in steps] == list(range(7)) and all(set(row["host_ns"]) == PHASES for row in steps)
-    assert done.stderr.count("torchprobe report") == 1 and not warnings_in(done.stderr)
+    assert stderr.count("torchprobe report") == 1 and not warnings_in(stderr)
 
 
 LAUNCHES = {

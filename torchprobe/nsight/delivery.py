@@ -57,7 +57,7 @@ def _deliver(session: Session, index: int, report: Report) -> None:
             cut = " The job was killed inside its window, so events may be missing." * report.is_open
             say(f"Nsight report ready.{cut} Open it with: nsys-ui {shlex.quote(str(saved))}")
     with session.ledger() as reports:
-        reports[index].is_dealt_with, reports[index].saved_as = True, saved and str(saved)
+        reports[index].is_dealt_with, reports[index].saved_as = True, str(saved) if saved else None
 
 
 def _scrub(raw: Path, name: str) -> Path | None:

@@ -77,7 +77,7 @@ class _Window:
         with harmless("opening an Nsight window"):
             session = current_session()
             with _ledger(session) as reports:
-                self._booking = session and _book(session, reports, label)
+                self._booking = _book(session, reports, label) if session else None
                 self._trigger_ends.append(start_range(TRIGGER_DOMAIN, TRIGGER_RANGE))
             if session:
                 self._sigterm_guard = before_dying_of_sigterm(self._end_trigger)
@@ -141,7 +141,7 @@ class _Window:
     def _close_report(self) -> None:
         run = _running()
         try:
-            with _ledger(self._booking and current_session()) as reports:
+            with _ledger(current_session() if self._booking else None) as reports:
                 self._end_trigger()
                 if self._booking:
                     self._booking.end(reports, run.publish if run else None)
