@@ -12,7 +12,7 @@ from torchprobe.lines.stack_numbers import StackNumbers
 from torchprobe.lines.syncs import SyncWatch
 from torchprobe.lines.workers import WorkerSamples
 
-_SAMPLES_A_STEP = 16
+_SAMPLES_A_STEP = 10
 _MIN_INTERVAL_NS, _MAX_INTERVAL_NS = 400_000, 10_000_000
 _MIN_SAMPLED_GAP_NS = 200_000
 # Of a stage's inspected steps on a GPU, these look for syncs instead of lines.

@@ -13,6 +13,7 @@ from torchprobe.common.threads import start_thread
 from torchprobe.events import NEVER, Run
 from torchprobe.lines import switch_interval
 from torchprobe.lines.stack_numbers import StackNumbers
+from torchprobe.log import ignoring
 from torchprobe.rundir.schema import COLLECTED_FLAG, INSPECTED_FLAG
 
 MAX_WAITING_SAMPLES = 20_000
@@ -50,11 +51,14 @@ class Sampler:
         self._inspection_interval_ns = self._inspect_until_ns = 0
         self._taken = {False: 0, True: 0}
         self._clocks = 0, 0
+        self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
         self._collections = _full_collections()
         self._is_stopping = False
         self._ended = start_thread("sampling lines", self._keep_sampling)
 
     def start_inspecting(self, interval_ns: int) -> None:
+        """Call it on the training thread, which need not be the one that started the Probe."""
+        self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
         was_inspecting = self._inspect_until_ns > 0
         self._inspection_interval_ns, self._inspect_until_ns = interval_ns, NEVER
         switch_interval.shorten()
@@ -111,8 +115,9 @@ class Sampler:
         )
 
     def _cpu_percent(self, now_ns: int) -> int:
-        """Of the whole process, since the clock of one thread cannot be read safely once that thread has ended."""
-        (then_ns, cpu_then_ns), self._clocks = self._clocks, (now_ns, time.process_time_ns() - time.thread_time_ns())
+        then_ns, cpu_then_ns = self._clocks
+        with ignoring(OSError):  # that thread has ended
+            self._clocks = now_ns, time.clock_gettime_ns(self._cpu_clock)
         return min(max(100 * (self._clocks[1] - cpu_then_ns) // max(now_ns - then_ns, 1), 0), 100)
 
 

@@ -20,7 +20,7 @@ SAMPLE = np.dtype(
         ("attempt", "i4"),
         ("at_us", "f8"),
         ("ms", "f8"),  # the time that it stands for
-        ("cpu", "f4"),  # the fraction of that in which the process computed
+        ("cpu", "f4"),  # the fraction of that in which the thread computed
         ("stack", "i8"),
         ("stage", "i4"),  # a position in `Evidence.stages`
         ("part", "i1"),

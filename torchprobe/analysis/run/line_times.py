@@ -41,7 +41,7 @@ class StackTime:
     ms: float
     samples: int
     cpu: float
-    """The fraction of the time in which the process computed."""
+    """The fraction of the time in which the thread computed."""
     by_step: dict[float, float] = field(default_factory=dict)
     """For pauses and long steps, the time in each. A step is known by its start, and all of warm-up counts as 0."""
 

@@ -13,7 +13,9 @@ Frames = tuple[Frame, ...]
 
 _MODEL_CODE = ("nn/", "optim/", "autograd/", "amp/", "distributed/", "functional.py", "_dynamo/", "_functorch/")
 _STEP_HOOKS = ("training_step", "predict_step")
-_PASSING_ON = frozenset(("_call_impl", "_wrapped_call_impl", "__call__", "wrapper", "inner", "decorate_context"))
+_PASSING_ON = frozenset(
+    ("_call_impl", "_wrapped_call_impl", "__call__", "wrapper", "inner", "decorate_context", "_use_grad")
+)
 
 
 @dataclass(frozen=True)
