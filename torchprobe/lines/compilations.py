@@ -18,7 +18,7 @@ _QUOTED = re.compile(r"""(\[|tensor )?('[^']*'|"[^"]*")""")
 class Compilations(Listener):
     def on_start(self, run: Run) -> None:
         self._run, self._table = run, run.table("compiles")
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may close the Probe at any point
         self._seen = compilation_records()
         self._unwritten: list[dict[str, Any]] = []
         self._rows_left = MAX_ROWS

@@ -11,6 +11,7 @@ from torchprobe.lines.sampler import Sample, Sampler
 from torchprobe.lines.stack_numbers import StackNumbers
 from torchprobe.lines.syncs import SyncWatch
 from torchprobe.lines.workers import WorkerSamples
+from torchprobe.log import GPU_HAS_FAILED, harmless
 
 _SAMPLES_A_STEP = 10
 _MIN_INTERVAL_NS, _MAX_INTERVAL_NS = 400_000, 10_000_000
@@ -35,7 +36,7 @@ class Lines(Listener):
         self._watch: SyncWatch | None = None
         self._sync_rows_left = _MAX_SYNC_ROWS
         self._is_sampling_a_gap = False
-        self._writing = threading.Lock()
+        self._writing = threading.RLock()  # a signal handler may close the Probe at any point
         self._handle = Handle()
         self._sampler = Sampler(run, self._numbers)
         self._workers: WorkerSamples | None = None
@@ -67,9 +68,9 @@ class Lines(Listener):
 
     def on_inspect_end(self, step: Step) -> None:
         watch, self._watch = self._watch, None
-        if watch and (row := watch.finish()):
-            self._sync_rows_left -= 1
-            self._tables["syncs"].append(row)
+        if watch:
+            with harmless("watching a step for GPU syncs", GPU_HAS_FAILED):
+                self._keep_syncs(watch.finish())
         if not step.empty:
             self._turns[step.stage] += 1
             # It follows a shorter step at once and a longer one slowly, so that a stall does not thin the samples.
@@ -84,8 +85,6 @@ class Lines(Listener):
 
     def on_fork(self) -> None:
         switch_interval.restore()
-        if self._watch:
-            self._watch.stop()
 
     def on_close(self) -> None:
         if self._watch:
@@ -97,6 +96,11 @@ class Lines(Listener):
             with self._writing:
                 self._workers = None
                 self._handle.remove()
+
+    def _keep_syncs(self, row: dict[str, Any] | None) -> None:
+        if row:
+            self._sync_rows_left -= 1
+            self._tables["syncs"].append(row)
 
     def _write(self) -> None:
         with self._writing:

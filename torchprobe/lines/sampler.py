@@ -22,7 +22,9 @@ MAX_WAITING_SAMPLES = 20_000
 # the shortest stall a few samples.
 _AGE_FRACTION = 1 / 400
 _MIN_INTERVAL_NS, _MAX_INTERVAL_NS = 10_000_000, 100_000_000
-# Each interval doubles after so many samples of its kind, which bounds the table on disk.
+# An inspected step that lasts far longer than expected, as one that compiles does, is sampled less and less often.
+_OVERDUE_FRACTION = 1 / 50
+# Each interval doubles after so many dense or other samples, which bounds the table on disk.
 _SAMPLES_PER_DOUBLING = {False: 200_000, True: 5000}
 _MAX_DOUBLINGS = 20
 _PATIENCE_AT_CLOSE_SECONDS = 1
@@ -48,7 +50,8 @@ class Sampler:
         self._alarm = threading.Lock()
         """The thread sleeps by waiting for it, so releasing it wakes the thread."""
         self._alarm.acquire()
-        self._inspection_interval_ns = self._inspect_until_ns = 0
+        self._inspection_interval_ns = self._inspect_from_ns = self._inspect_until_ns = 0
+        self._sleeps_long = True
         self._taken = {False: 0, True: 0}
         self._clocks = 0, 0
         self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
@@ -59,10 +62,10 @@ class Sampler:
     def start_inspecting(self, interval_ns: int) -> None:
         """Call it on the training thread, which need not be the one that started the Probe."""
         self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
-        was_inspecting = self._inspect_until_ns > 0
-        self._inspection_interval_ns, self._inspect_until_ns = interval_ns, NEVER
+        self._inspection_interval_ns, self._inspect_from_ns = interval_ns, perf_counter_ns()
+        self._inspect_until_ns = NEVER
         switch_interval.shorten()
-        if not was_inspecting:
+        if self._sleeps_long:
             self._wake()
 
     def stop_inspecting(self, after_ns: int = 0) -> None:
@@ -87,9 +90,8 @@ class Sampler:
         was_woken = False
         while not self._is_stopping:
             inspecting = self._inspect_until_ns > 0
-            ordinary_ns = min(max((last_ns - started_ns) * _AGE_FRACTION, _MIN_INTERVAL_NS), _MAX_INTERVAL_NS)
-            doublings = min(self._taken[inspecting] // _SAMPLES_PER_DOUBLING[inspecting], _MAX_DOUBLINGS)
-            interval_ns = int(self._inspection_interval_ns if inspecting else ordinary_ns) << doublings
+            interval_ns, is_dense = self._interval(last_ns - started_ns, last_ns - self._inspect_from_ns, inspecting)
+            self._sleeps_long = not is_dense
             # A random delay keeps the samples out of step with the loop.
             due_ns = last_ns + int(interval_ns * (self._random.random() + (0 if was_woken else 0.5)))
             was_woken = self._alarm.acquire(timeout=max(due_ns - perf_counter_ns(), 1000) / 1e9)
@@ -98,9 +100,19 @@ class Sampler:
                 continue
             # Being late means that one call held the GIL or the core, and that time belongs to this sample.
             late_ns = max(last_ns - max(due_ns, self._run.progress_ns), 0)
+            self._taken[is_dense] += 1
             self._take(last_ns, interval_ns + late_ns, inspecting)
             if 0 < self._inspect_until_ns < last_ns:
                 self.stop_inspecting()
+
+    def _interval(self, run_ns: int, inspected_ns: int, inspecting: bool) -> tuple[int, bool]:
+        """The time to the next sample, and whether that is the dense sampling which an inspected step asks for."""
+        interval_ns = min(max(run_ns * _AGE_FRACTION, _MIN_INTERVAL_NS), _MAX_INTERVAL_NS)
+        is_dense = inspecting and inspected_ns * _OVERDUE_FRACTION <= self._inspection_interval_ns
+        if inspecting:
+            interval_ns = min(max(self._inspection_interval_ns, inspected_ns * _OVERDUE_FRACTION), interval_ns)
+        doublings = min(self._taken[is_dense] // _SAMPLES_PER_DOUBLING[is_dense], _MAX_DOUBLINGS)
+        return int(interval_ns) << doublings, is_dense
 
     def _take(self, now_ns: int, weight_ns: int, inspecting: bool) -> None:
         thread, step = self._run.thread_id, self._run.step
@@ -109,7 +121,6 @@ class Sampler:
             return
         collections, self._collections = self._collections, _full_collections()
         flags = INSPECTED_FLAG * inspecting | COLLECTED_FLAG * (collections != self._collections)
-        self._taken[inspecting] += 1
         self.samples.append(
             Sample(now_ns, weight_ns, self._cpu_percent(now_ns), self._numbers.number(stack), place, flags)
         )

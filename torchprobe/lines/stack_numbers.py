@@ -22,7 +22,7 @@ class StackNumbers:
     """Any thread may use it."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._frames: dict[tuple[str, int | None, str], int] = {}
         self._stacks: dict[tuple[int, ...], int] = {}
         self._new: dict[str, dict[str, Any]] = {"frames": {}, "stacks": {}}

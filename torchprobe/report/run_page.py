@@ -15,6 +15,7 @@ from . import run_charts, run_lines, run_tables
 from .gpu_page import capture_section
 from .run_flames import flame_boxes
 from .sections import Table
+from .snapshot_html import oom_evidence
 from .state_text import state_lines
 from .status import rank_group_table
 from .templating import render_page
@@ -49,7 +50,7 @@ def run_html(analysis: RunAnalysis, oom_snapshots: list[Path], page_folder: Path
         setting=run_tables.setting(report),
         healthy=run_tables.healthy_words(report),
         rank_groups=rank_group_table(report) if report["state"] == "hung" else Table("", [], []),
-        oom_evidence=None,
+        oom_evidence=oom_evidence(oom_snapshots[0]) if oom_snapshots else None,
         colors=_COLORS,
         wall=[
             (run_lines.entry_label(name), share, _COLORS[name]) for name, share in run_lines.wall_shares(report).items()
@@ -73,8 +74,7 @@ def run_html(analysis: RunAnalysis, oom_snapshots: list[Path], page_folder: Path
         worst_steps=run_tables.worst_steps_table(report, 10),
         ranks=run_tables.rank_table(report),
         spans=run_tables.span_table(report, 100),
-        memory_lines=[],
-        memory_tables=[run_tables.memory_table(report)],
+        memory_tables=run_tables.memory_tables(report),
         captures=[(Path(capture["path"]).name, capture_section(capture, timeline)) for capture, timeline in captures],
         files=[file | _link(Path(file["path"]), page_folder) for file in report["files"][:MAX_LINKS]],
     )

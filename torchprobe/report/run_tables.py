@@ -136,9 +136,23 @@ def span_table(report: dict[str, Any], shown: int) -> Table:
     return Table("Spans, by host time", headers, rows, left_out(len(spans), shown))
 
 
-def memory_table(report: dict[str, Any]) -> Table:
+def memory_lines(report: dict[str, Any]) -> list[str]:
+    """What fills the GPU, and what would fit. The first two are enough for a summary."""
+    if not report["gpu_memory"]:
+        return []
+    from .snapshot_run import gpu_memory_lines
+
+    return gpu_memory_lines(report["gpu_memory"])
+
+
+def memory_tables(report: dict[str, Any]) -> list[Table]:
     stages = report["stages"].values()
     highest = {name: max((s["memory"].get(key, 0) for s in stages), default=0) for key, name in MEMORY.items()}
     rows = [[name, format_bytes(size)] for name, size in highest.items() if size]
     rows += [["GPU size", format_bytes(report["device_bytes"])]] if report["device_bytes"] else []
-    return Table("Memory", ["memory", ">highest"], rows)
+    tables = [Table("Memory", ["memory", ">highest"], rows, memory_lines(report))]
+    if report["gpu_memory"]:
+        from .snapshot_run import gpu_memory_tables
+
+        tables += gpu_memory_tables(report["gpu_memory"])
+    return tables

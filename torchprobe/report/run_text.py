@@ -25,7 +25,7 @@ def run_text(report: dict[str, Any]) -> str:
         run_tables.rank_table(report),
         run_tables.worst_steps_table(report, 5),
         run_tables.span_table(report, 12),
-        run_tables.memory_table(report),
+        *run_tables.memory_tables(report),
     ]
     headline = f"{report['path']}: {run_tables.setting(report)}"
     body = render(headline, report, tables, run_tables.healthy_words(report), lead=run_lines.ledger_table(report))

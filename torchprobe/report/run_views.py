@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from torchprobe.analysis.compare import compare_runs
-from torchprobe.analysis.run.attachments import add_captures, add_oom_findings, add_sources, add_state
+from torchprobe.analysis.run.attachments import add_captures, add_gpu_memory, add_oom_findings, add_sources, add_state
 from torchprobe.analysis.run.job import RunAnalysis, analyse_steps
 from torchprobe.analysis.run.parallel import reading_processes
 from torchprobe.analysis.run.rank_tables import table_bytes
@@ -25,6 +25,7 @@ def views(path: Path) -> Views:
 
     analysis, folders = _analyse_run(path)
     add_state(analysis.report, folders)
+    add_gpu_memory(analysis.report, folders)
     add_captures(analysis)
     oom_snapshots = add_oom_findings(analysis.report)
     return Views(analysis.report, run_text, html)

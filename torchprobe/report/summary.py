@@ -6,14 +6,14 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
-from torchprobe.analysis.run.attachments import add_state
+from torchprobe.analysis.run.attachments import add_gpu_memory, add_state
 from torchprobe.analysis.run.job import NO_STEPS, analyse_steps
 from torchprobe.analysis.run.records import Reader
 from torchprobe.common.units import counted, format_ms, format_share, printable
 from torchprobe.rundir.layout import rank_folders
 
 from .run_lines import entry_label, line_name, on_rank, wall_shares
-from .run_tables import healthy_words, rates
+from .run_tables import healthy_words, memory_lines, rates
 from .state_text import state_lines
 
 # This runs inside the job, so what it reads is bounded.
@@ -37,12 +37,14 @@ def closing_summary(run_directory: Path) -> str:
     add_state(report, folders, ranks=[folders[0].rank])  # the other ranks may not have closed yet
     if not (report["stages"] or report["lines"] or report["findings"]):
         return ""
+    add_gpu_memory(report, folders[:1])
     is_cut = any(reader.skipped_bytes(folders[0].table("steps", last)) for last in folders[0].attempts()[-1:])
     files = Counter(file["kind"] for file in report["files"])
     saved = [counted(files[kind], noun) for kind, noun in _FILE_NOUNS.items() if files[kind]]
     lines = [
         *state_lines(report),
         *_time_lines(report, "the last " * is_cut),
+        *memory_lines(report)[:2],
         *_finding_lines(report, has_unread_files=bool(files["oom"])),
         f"Saved {', '.join(saved)}." if saved else "",
         f"Next: torchprobe report {_as_argument(run_directory)}",

@@ -32,6 +32,14 @@ def add_state(report: dict[str, Any], folders: list[RankFolder], ranks: Collecti
     ] + verdict["state_files"]
 
 
+def add_gpu_memory(report: dict[str, Any], folders: list[RankFolder]) -> None:
+    report["gpu_memory"] = None
+    if report["device"]:  # a job on CPU is spared the imports
+        from torchprobe.analysis.snapshot.gpu_memory import gpu_memory
+
+        report["gpu_memory"] = gpu_memory(folders)
+
+
 def add_sources(analysis: RunAnalysis) -> None:
     """The text of each line that the report names, where its file is still as it was."""
     report = analysis.report
