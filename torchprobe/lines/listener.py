@@ -11,7 +11,7 @@ from torchprobe.lines.sampler import Sample, Sampler
 from torchprobe.lines.stack_numbers import StackNumbers
 from torchprobe.lines.syncs import SyncWatch
 from torchprobe.lines.workers import WorkerSamples
-from torchprobe.log import GPU_HAS_FAILED, harmless
+from torchprobe.log import harmless
 
 _SAMPLES_A_STEP = 10
 _MIN_INTERVAL_NS, _MAX_INTERVAL_NS = 400_000, 10_000_000
@@ -69,7 +69,7 @@ class Lines(Listener):
     def on_inspect_end(self, step: Step) -> None:
         watch, self._watch = self._watch, None
         if watch:
-            with harmless("watching a step for GPU syncs", GPU_HAS_FAILED):
+            with harmless("watching a step for GPU syncs"):
                 self._keep_syncs(watch.finish())
         if not step.empty:
             self._turns[step.stage] += 1

@@ -21,7 +21,7 @@ from torchprobe.common.torch_private import never_compiled
 from torchprobe.events import Step
 from torchprobe.lines.private_torch import DEVICE_SYNCHRONIZERS
 from torchprobe.lines.stack_numbers import StackNumbers
-from torchprobe.log import GPU_HAS_FAILED, warn_of_failure
+from torchprobe.log import warn_of_failure
 
 MAX_LINES = 200
 
@@ -148,7 +148,7 @@ class SyncWatch:
             self._called_ns = perf_counter_ns()
         except Exception as error:
             self.stop()
-            warn_of_failure("watching a step for GPU syncs", error, GPU_HAS_FAILED)
+            warn_of_failure("watching a step for GPU syncs", error)
 
     def _note_sync(self, call_ns: int) -> None:
         waited_ns = call_ns if call_ns >= _POLL_NS else 0  # a call that came back at once has not waited
