@@ -213,12 +213,14 @@ class CensusTaker:
         named += [(error, path.name) for error, path in walk.errors]
         handled = sys._current_exceptions().values()  # type: ignore[attr-defined, unused-ignore]
         named += [(one[1] if type(one) is tuple else one, "sys.exception()") for one in handled]
+        keepers = []
         for error, name in named:
             if id(error) == own_id and is_a(error, BaseException):
+                walk.seen[id(error)] = error
                 error = BaseException.__dict__["__context__"].__get__(error)
-            if error is not None:
-                walk.enter_error(error, walk.under(name, ERROR))
-        return walk.run(self._deadline)
+            walk.add(error, walk.under(name, ERROR))
+            keepers += walk.run(self._deadline)
+        return keepers
 
     def _find_dead_cycles(self, with_graphs: bool) -> None:
         """No walk from the job reaches garbage, so this goes the other way: from a tensor up to what refers to it."""

@@ -18,9 +18,9 @@ _STEPS_AFTER_GROWTH = 10
 _MAX_STEPS_AWAITING_GROWTH = 200
 _READINGS_BETWEEN_QUERIES = 50
 
-_FIRST_STEPS_WITH_TOTALS = 128
-_READING_INTERVAL_NS = 40_000_000
-"""A reading takes about 40 µs, so this keeps them to a thousandth of the time."""
+_FIRST_STEPS_WITH_TOTALS = 64
+_READING_INTERVAL_NS = 120_000_000
+"""Between real steps a reading takes about 120 µs, so this keeps them to a thousandth of the time."""
 _MAX_UNREAD_STEPS = 127
 
 # Shares of the memory that PyTorch can get.

@@ -70,7 +70,7 @@ class Walk:
         self.modules: list[Any] = []
         self.optimizers: list[Any] = []
         self.errors: list[tuple[object, Path]] = []
-        """Exceptions and tracebacks that were met, and not entered."""
+        """Exceptions and tracebacks that were met. They are entered only below a path from `under`."""
         self.large: list[tuple[object, Path]] = []
         """Containers that were met and look like data, and were not entered."""
         self._keepers: dict[tuple[str, str | None], Keeper] = {}
@@ -116,10 +116,6 @@ class Walk:
         """A path below which everything belongs to one keeper."""
         return Path(name, None, self._keeper(Path(name), kind), float("inf"))
 
-    def enter_error(self, error: object, path: Path) -> None:
-        self.seen[id(error)] = error
-        self._add_all(gc.get_referents(error), path)
-
     def enter_large(self) -> None:
         for container, path in self.large:
             self._add_all(_items(container), self._as_container(container, path._replace(keeper=None, keeper_length=0)))
@@ -139,7 +135,7 @@ class Walk:
         if issubclass(kind, (dict, *_SEQUENCES)):
             self._enter_container(item, path)
         elif issubclass(kind, BaseException | TracebackType) and path.keeper_length != float("inf"):
-            self.errors.append((item, path))
+            self.errors.append((self.seen.pop(id(item)), path))
         elif issubclass(kind, ModuleType):
             self._enter_module(item)
         elif kind is FunctionType:
