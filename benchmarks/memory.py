@@ -11,7 +11,6 @@ from contextlib import contextmanager, nullcontext, suppress
 import torch
 from harness import on_simulator, percent, print_row, restart_with_cuda, seconds_of, seconds_of_command, side_by_side
 from torch import nn
-from torch.distributed._tools.mem_tracker import MemTracker
 
 import torchprobe as tp
 
@@ -84,17 +83,20 @@ def launch_bound_step(rounds=7):
 
 def memory_by_category():
     """The time that one step gains when it is the one whose memory is split into categories."""
+    from torch.distributed._tools.mem_tracker import MemTracker  # it imports what `oom_to_disk` must not find ready
 
     def added(block):
         return seconds_of(block) - seconds_of(step)
 
-    def ours():
-        with tp.Probe(inspect="6") as probe:
+    def inspected(memory):
+        with tp.Probe(inspect="6", memory=memory, stats="never") as probe:
             steps = iter(probe.steps(itertools.count()))
             for _ in itertools.islice(steps, 6):
                 step()
-            next(steps)
-            return added(lambda: (step(), next(steps)))
+            return seconds_of(lambda: (next(steps), step(), next(steps)))
+
+    def ours():
+        return inspected(memory=True) - inspected(memory=False)  # other inspectors work in that step too
 
     def tracked():
         tracker = MemTracker()

@@ -61,23 +61,25 @@ def frame_variables(frame: FrameType) -> dict[str, Any]:
 
 
 class AttributeReader:
-    """Reads instances' dicts and slots. It knows classes by identity, so it lasts no longer than one walk."""
+    """Reads instances' dicts and slots, once each. It keeps them alive, so it lasts no longer than one walk."""
 
     def __init__(self) -> None:
-        self._descriptors: dict[int, tuple[type, list[tuple[str, Any]]]] = {}
+        self._descriptors: dict[int, list[tuple[str, Any]]] = {}
+        self._read: dict[int, tuple[object, dict[str, Any]]] = {}
 
     def __call__(self, item: object) -> dict[str, Any]:
-        kind = type(item)
-        if id(kind) not in self._descriptors:
-            self._descriptors[id(kind)] = kind, _plain_descriptors(kind)
-        attributes = {}
-        for name, descriptor in self._descriptors[id(kind)][1]:
-            with ignoring(AttributeError):  # a slot that has not been set
-                value = descriptor.__get__(item)
-                if name != "__dict__":
-                    attributes[name] = value
-                elif is_a(value, dict):
-                    attributes.update(pair for pair in list(dict.items(value)) if type(pair[0]) is str)
+        if id(item) in self._read:
+            return self._read[id(item)][1]
+        if id(kind := type(item)) not in self._descriptors:
+            self._descriptors[id(kind)] = _plain_descriptors(kind)
+        attributes: dict[str, Any] = {}
+        self._read[id(item)] = item, attributes
+        for name, descriptor in self._descriptors[id(kind)]:
+            if name != "__dict__":
+                with ignoring(AttributeError):  # a slot that has not been set
+                    attributes[name] = descriptor.__get__(item)
+            elif is_a(members := descriptor.__get__(item), dict):
+                attributes |= {key: value for key, value in list(dict.items(members)) if type(key) is str}
         return attributes
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torchprobe.common.patches import Handle
-from torchprobe.log import ignoring
+from torchprobe.log import let_signals_through
 
 from .objects import AttributeReader, is_a
 
@@ -20,6 +20,8 @@ gradient_function = _BASE.grad_fn.__get__
 needs_gradient = _BASE.requires_grad.__get__
 shape_of = _BASE.shape.__get__
 dtype_of = _BASE.dtype.__get__
+_address_of, _bytes_of, _is_on_gpu = _BASE.data_ptr, _BASE.nbytes.__get__, _BASE.is_cuda.__get__
+_ACCUMULATOR = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
 def overrides_off() -> AbstractContextManager[Any]:
@@ -33,13 +35,15 @@ def gradient_of(tensor: object) -> Any:
 
 def extents(tensor: object, attributes: AttributeReader, depth: int = _WRAPPER_DEPTH) -> list[tuple[int, int]]:
     """The address and bytes of a tensor's data on a GPU. A wrapper, such as a DTensor, has those of what it wraps."""
-    if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):  # type: ignore[arg-type]
+    is_plain = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
+    if not is_plain and torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):  # type: ignore[arg-type]
         inner = [value for value in attributes(tensor).values() if is_a(value, torch.Tensor)] if depth else []
         return [extent for value in inner for extent in extents(value, attributes, depth - 1)]
-    with ignoring(RuntimeError):  # sparse, nested and functional tensors have no one stretch of data
-        if _BASE.is_cuda.__get__(tensor):
-            return [(_BASE.data_ptr(tensor), _BASE.nbytes.__get__(tensor))]
-    return []
+    try:
+        return [(_address_of(tensor), _bytes_of(tensor))] if _is_on_gpu(tensor) else []
+    except RuntimeError as error:  # sparse, nested and functional tensors have no one stretch of data
+        let_signals_through(error)
+        return []
 
 
 def graph_nodes(roots: list[Any], seen: dict[int, Any]) -> Iterator[Any]:
@@ -59,7 +63,7 @@ def inputs_of(node: Any) -> list[Any]:
 
 def leaf_of(node: Any) -> Any:
     """The tensor whose gradient the node accumulates, or None."""
-    return node.variable if type(node) is torch._C._functions.AccumulateGrad else None  # type: ignore[attr-defined]
+    return node.variable if type(node) is _ACCUMULATOR else None
 
 
 def casts_precision(node: Any) -> bool:
@@ -83,11 +87,14 @@ def output_dtype(node: Any) -> torch.dtype:
 def saved_by(node: Any) -> Iterator[tuple[str, Any]]:
     """What a node has saved for backward, by the argument's name. Nothing is unpacked, since that runs hooks."""
     for name in _saved_names(type(node)):
-        with ignoring(RuntimeError):  # a backward pass has freed them
+        try:
             saved = getattr(node, name)
-            for one in saved if type(saved) is tuple else (saved,):
-                if is_a(data := getattr(one, "data", None), torch.Tensor):
-                    yield name.removeprefix(_SAVED), data
+        except RuntimeError as error:  # a backward pass has freed them
+            let_signals_through(error)
+            continue
+        for one in saved if type(saved) is tuple else (saved,):
+            if is_a(data := getattr(one, "data", None), torch.Tensor):
+                yield name.removeprefix(_SAVED), data
 
 
 @lru_cache(maxsize=1024)

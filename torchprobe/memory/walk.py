@@ -3,7 +3,7 @@
 import gc
 import sys
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
@@ -81,7 +81,8 @@ class Walk:
             (path.keeper or self._keeper(path, TENSOR)).tensors[id(item)] = item
         if gc.is_tracked(item) and id(item) not in self.seen:
             self.seen[id(item)] = item
-            self._queue.append((item, path))
+            if type(item) is not torch.Tensor and type(item) is not nn.Parameter:
+                self._queue.append((item, path))
 
     def add_frame(self, frame: FrameType) -> None:
         self.seen[id(frame)] = frame
@@ -130,7 +131,7 @@ class Walk:
 
     def _enter(self, item: Any, path: Path) -> None:
         kind = type(item)
-        if kind is torch.Tensor or kind is nn.Parameter or kind is CodeType:
+        if kind is CodeType:
             return
         if issubclass(kind, (dict, *_SEQUENCES)):
             self._enter_container(item, path)
@@ -188,9 +189,10 @@ class Walk:
             for table in _MODULE_TABLES:
                 for name, value in members_of(attributes, table):
                     self.add(value, path.then("[*]" if name.isdigit() else f".{name}"))
-                attributes.pop(table, None)
+            attributes = {name: value for name, value in attributes.items() if name not in _MODULE_TABLES}
         for name, value in attributes.items():
-            if gc.is_tracked(value) and not (is_a(value, dict) and not dict.__len__(value)):
+            # A module has a dozen empty tables of hooks.
+            if gc.is_tracked(value) and (type(value) is not OrderedDict or value):
                 self.add(value, path.then(f".{name}"))
         self.add(type(item), path)
         if not attributes:  # it is written in C, as a generator, a bound method or a frame is

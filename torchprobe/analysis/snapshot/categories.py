@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import Any
 
 from torchprobe.rundir.memory_records import (
@@ -42,7 +43,9 @@ def set_workspaces_aside(history: History, census: Census) -> None:
         block.category, block.has_role = OTHER, True
 
 
-def assign_by_life(history: History, steps: TraceSteps, annotations: Sequence[Any], census: Census) -> None:
+def assign_by_life(
+    history: History, steps: TraceSteps, annotations: Sequence[Any], census: Census, has_failed: bool
+) -> None:
     """Give a category to every block that has none yet. Phases must still be those that the stacks gave."""
     phases = [block.phase or steps.phase_at(block.born) for block in history.allocations]
     optimizer_calls = [
@@ -67,24 +70,35 @@ def assign_by_life(history: History, steps: TraceSteps, annotations: Sequence[An
             return block.is_live_at(ends[at])
         return None if block.freed is None else False
 
+    freed_at = {block.freed: block for block in history.blocks}
+    next_birth = dict(pairwise([*(block.born for block in history.allocations), len(history.entries)]))
+
+    def replaces_parameter(block: Block) -> bool:
+        """An update that is not done in place frees the old weights straight after making the new."""
+        freed = filter(None, map(freed_at.get, range(block.born + 1, next_birth[block.born])))
+        return any(old.category == PARAMETERS and old.requested == block.requested for old in freed)
+
     def category(block: Block, phase: str | None) -> str:
         # The census has named every parameter, gradient and state that is alive at the end.
         ruled_out = knows_model and block.freed is None
         if phase == SETUP:
             if block.stack.passes_through("nn/parallel/distributed.py"):
                 return GRADIENTS  # the buckets of DistributedDataParallel
-            return OTHER if ruled_out else PARAMETERS
+            return OTHER if ruled_out else OPTIMIZER_STATE if block.stack.builds_optimizer else PARAMETERS
         if phase == BACKWARD:
             lasts = outlives(block, BACKWARD)
             is_gradient = block.requested in weight_sizes if lasts is None else lasts
             return GRADIENTS if is_gradient and not ruled_out else TEMPORARIES
         if phase == OPTIMIZER:
-            is_state = outlives(block, OPTIMIZER) or block.stack.calls("_init_group")
+            lasts = outlives(block, OPTIMIZER)
+            is_state = (not has_failed if lasts is None else lasts) or block.stack.calls("_init_group")
+            if not (ruled_out or block.is_older) and replaces_parameter(block):
+                return PARAMETERS
             return OPTIMIZER_STATE if is_state and not (ruled_out and census.optimizer_bytes) else TEMPORARIES
         in_a_step = block.born >= first_step and not block.stack.loads_checkpoint
         return ACTIVATIONS if phase == FORWARD or in_a_step else OTHER
 
-    for block, phase in [*zip(history.allocations, phases, strict=True), *((old, old.phase) for old in history.older)]:
+    for block, phase in [*((old, old.phase) for old in history.older), *zip(history.allocations, phases, strict=True)]:
         if not (block.has_role or block.is_recognised):
             block.category = category(block, phase)
 

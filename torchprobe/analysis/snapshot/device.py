@@ -55,7 +55,7 @@ class Device:
             share_stacks_in_containers(self.layout, self.census)
             self.size_ratio, request = recognise(self.layout, self.oom, self.census, profile, self.inspected_stacks)
             self.oom = self.oom._replace(request=request)
-        assign_by_life(self.history, self.steps, snapshot.annotations, self.census)
+        assign_by_life(self.history, self.steps, snapshot.annotations, self.census, has_failed=bool(self.oom))
         share_stacks_in_containers(self.layout, self.census)
         for block in self.history.allocations:
             block.phase = self.steps.phase_at(block.born) or block.phase

@@ -54,6 +54,10 @@ class Stack:
         """Whether it is in an optimizer's `foreach` implementation."""
         return any(frame.function.startswith("_multi_tensor") and frame.within("optim/") for frame in self.frames)
 
+    @cached_property
+    def builds_optimizer(self) -> bool:
+        return any(frame.function == "__init__" and "optim" in frame.short_name for frame in self.frames)
+
     def passes_through(self, *parts: str) -> bool:
         """Whether a frame is in one of these parts of torch."""
         return any(frame.within(*parts) for frame in self.frames)
