@@ -105,7 +105,7 @@ def find_input_bound(waits: list[DataWait]) -> list[Finding]:
         message = f"{waiter} waits for data for {size}, in bursts: the loader's workers cannot keep up."
     else:
         message = f"{waiter} waits for data for {size}."
-    message += f" The slowest line is {wait.place}." if wait.place else ""
+    message += f" The slowest line is {wait.place.with_caller}." if wait.place else ""
     workers = wait.loader and wait.loader.num_workers
     evidence = {"wait_ms": wait.mean_ms, "step_ms": wait.step_ms, "share": wait.share, "num_workers": workers}
     return [finding("input_bound", message, action, wait.place, phase="data", **evidence)]

@@ -39,7 +39,7 @@ def find_checkpoints(account: Account) -> list[Finding]:
         f"one every {counted(max(round(every), 1), 'step')}."
     )
     if place:
-        message += f" The time goes to {place}" + (f", from {place.callers[-1].short_name}." if place.callers else ".")
+        message += f" The time goes to {place.with_caller}."
     # That interval would bring them down to a twentieth of the time.
     rest_ms = max(ms / ledger.share(ms) - ms, 1e-6)
     action = (

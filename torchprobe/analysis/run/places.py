@@ -37,11 +37,21 @@ class Place:
 
     def keys(self) -> dict[str, Any]:
         """For a finding or for an entry of `lines`."""
-        call = {"call": f"{self.call.function} ({self.call.short_name})"} if self.call else {}
-        return frame_keys(self.frame) | call
+        return frame_keys(self.frame) | ({"call": _call_name(self.call)} if self.call else {})
+
+    @property
+    def with_caller(self) -> str:
+        """For a line in a helper, which says little by itself."""
+        return f"{self}, called from {self.callers[-1].short_name}" if self.callers else str(self)
 
     def __str__(self) -> str:
-        return self.frame.short_name + (f", in {self.call.function} ({self.call.short_name})" if self.call else "")
+        return self.frame.short_name + (f", in {_call_name(self.call)}" if self.call else "")
+
+
+def _call_name(frame: Frame) -> str:
+    folder, _, name = frame.posix_path.rpartition("/")
+    package = f"{folder.rpartition('/')[2]}/" if name == "__init__.py" else ""
+    return f"{frame.function} ({package}{frame.short_name})"
 
 
 def frame_keys(frame: Frame) -> dict[str, Any]:

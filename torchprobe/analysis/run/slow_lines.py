@@ -104,7 +104,8 @@ def slow_line_finding(line: SlowLine, account: Account) -> Finding:
     ledger, steps = account.ledger, line.by_step
     inner = place_in(line.times, lambda time: not time.pause)
     place = inner if inner and inner.frame == line.frame else None
-    message = f"{place or line.frame.short_name} takes {amount(ledger, line.ms)}."
+    name = place.with_caller if place else line.frame.short_name
+    message = f"{name}{',' * (', ' in name)} takes {amount(ledger, line.ms)}."
     if inner and not place:
         message += f" Of the lines that it calls, {inner} takes the most."
     is_occasional = sum(steps.values()) >= line.ms / 2 and len(steps) <= ledger.steps / 2 and line.gc_ms < line.ms / 2
