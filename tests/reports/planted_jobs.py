@@ -27,7 +27,7 @@ class Samples(Dataset):
 
     def __getitem__(self, index):
         if JOB == "transform":
-            time.sleep(0.06)  # PLANTED transform
+            time.sleep(0.15)  # PLANTED transform
         return torch.zeros(4)
 
 
@@ -60,6 +60,13 @@ def train(loader, epochs=1, model=None):
             step += 1
             if not REMEDIED:
                 plant(step)
+        if JOB == "epoch_end":
+            time.sleep(0 if REMEDIED else 0.2)  # PLANTED epoch_end
+            model.eval()
+            with torch.no_grad():
+                for batch in DataLoader(Samples(8)):
+                    model(batch)
+            model.train()
     Path(f"{JOB}{'-remedied' * REMEDIED}.json").write_text(json.dumps(time.perf_counter() - began))
 
 
@@ -90,6 +97,8 @@ if __name__ == "__main__":
         train(
             DataLoader(Samples(10), num_workers=1, worker_init_fn=start_worker, persistent_workers=REMEDIED), epochs=5
         )
+    elif JOB == "epoch_end":
+        train(DataLoader(Samples(10)), epochs=5)
     elif JOB == "recompile":
         compiled = torch.compile(torch.nn.Linear(4, 4), backend=slow_backend, dynamic=REMEDIED)
         train(DataLoader([torch.zeros(2 + length, 4) for length in range(20)], batch_size=None), model=compiled)

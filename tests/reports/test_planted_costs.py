@@ -24,6 +24,7 @@ def run(job, *arguments):
     ("job", "kind", "advice"),
     [
         ("logging", "slow_line", "background thread"),
+        ("epoch_end", "slow_line", "background thread"),
         ("spread_out", "slow_line", "less often"),
         ("checkpoint", "checkpoint", "Save every"),
         ("gc", "gc", "Remove that gc.collect()"),
@@ -54,6 +55,28 @@ def test_a_planted_cost(job, kind, advice):
 def test_a_stall_gets_the_line_at_which_it_was():
     report, _, _ = run("stall")
     assert gist(report["findings"], "step", "line", "source") == [("stall", 29, planted("stall"), "time.sleep(1)")]
+
+
+def test_evaluation_that_nothing_marks_is_no_fault():
+    path = script(
+        """
+        import time, torch, torchprobe as tp
+
+        class Model(torch.nn.Module):
+            def forward(self, seconds):
+                time.sleep(seconds)
+
+        with tp.Probe(output="run"):
+            for step in range(40):
+                with tp.step():
+                    Model()(0.01)
+                if step % 10 == 5:
+                    Model()(0.5)
+        """
+    )
+    python(path)
+    report = report_json("run")
+    assert report["findings"] == [] and report["notes"][0].startswith("4 steps paused")
 
 
 def test_a_job_without_steps_has_its_ledger_and_lines_and_is_told_what_to_mark():

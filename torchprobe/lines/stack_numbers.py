@@ -12,6 +12,7 @@ MAX_STACKS = 20_000
 MAX_DEPTH = 128
 UNKNOWN = -1
 
+_RECENT_STACKS = 512
 _OUTER_FRAMES_KEPT = 16
 _OURS, _USERS, _OPAQUE, _OTHERS = range(4)
 # Importing and compiling have deep stacks that never repeat, and only the way into them is of interest.
@@ -26,11 +27,15 @@ class StackNumbers:
         self._frames: dict[tuple[str, int | None, str], int] = {}
         self._stacks: dict[tuple[int, ...], int] = {}
         self._new: dict[str, dict[str, Any]] = {"frames": {}, "stacks": {}}
+        self._recent = lru_cache(_RECENT_STACKS)(self._number)
 
     def number(self, stack: Stack) -> int:
         """Past MAX_STACKS a new stack is cut down to the user's line, and past twice as many it is UNKNOWN."""
+        return self._recent(tuple(stack))
+
+    def _number(self, stack: tuple[tuple[str, int | None, str], ...]) -> int:
         with self._lock:
-            frames = self._trimmed(stack)
+            frames = self._trimmed(list(stack))
             if (known := self._stacks.get(tuple(self._frames.get(frame, UNKNOWN) for frame in frames))) is not None:
                 return known
             if len(self._stacks) >= 2 * MAX_STACKS or not frames:

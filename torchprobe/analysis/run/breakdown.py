@@ -86,6 +86,7 @@ def _per_step(account: Account) -> dict[str, Any]:
         times = np.concatenate([timing.work[part][own] for timing, own in zip(account.main, counted, strict=True)])
         ms[entry] += _sum_without_stall(times) / steps
     ms["evaluation"], ms["checkpoint"] = (ledger.ms[entry] / ledger.steps for entry in ("evaluation", "checkpoint"))
+    ms["other"] += ledger.before_evaluation_ms / ledger.steps
     ms["compile"] = recompile_ms(account) / ledger.steps
     ms["gc"] = _sum_without_stall(pause_lengths(account, "gc")) / ledger.steps
     counts = {

@@ -7,7 +7,7 @@ import numpy as np
 from torchprobe.events import PHASES
 from torchprobe.rundir.schema import PAUSE_KINDS
 
-from .columns import OTHER, PARTS, Array
+from .columns import GAP, OTHER, PARTS, Array
 from .evidence import Evidence
 from .rank_tables import Process
 from .records import MAX_NUMBER
@@ -35,6 +35,8 @@ class Ledger:
     tails: list[Tail] = field(default_factory=list)
     steps: int = 0
     """Of the main stage."""
+    before_evaluation_ms: float = 0
+    """The part of `other` that lies between the main stage's steps and those of another."""
 
     def share(self, ms: float) -> float:
         """Of the time after start-up."""
@@ -53,6 +55,11 @@ def keep_ledger(processes: list[Process], main: list[Timing], side: list[Timing]
         steps, is_main = timing.steps, any(timing is own for own in main)
         for part, entry in enumerate(ENTRY_OF_PART):
             ms[entry if is_main else "evaluation"] += float(timing.work[part].sum())
+        if not is_main:  # what the loop does before it turns to evaluating is not evaluation
+            leading_ms = float(timing.work[GAP] @ timing.after_other_stage)
+            ledger.before_evaluation_ms += leading_ms
+            ms["other"] += leading_ms
+            ms["evaluation"] -= leading_ms
         for (kind, _), paused in timing.pauses.items():
             ms[kind] += float(paused.sum())
         # What comes before an attempt's first row is in its start-up already.

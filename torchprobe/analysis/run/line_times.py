@@ -131,6 +131,10 @@ def stack_times(timing: Timing, located: StepSamples, is_main: bool, evidence: E
         is_inspected = is_work & (samples["flags"] & INSPECTED_FLAG > 0)
         usual_ms = _USUAL_FACTOR * np.median(host_work[seen])
         classes = np.searchsorted([usual_ms + _USUAL_MARGIN_MS, usual_ms + _LONG_MARGIN_MS], host_work)
+        if part == GAP and not is_main:  # as in the ledger, the gap that leads into evaluation is the loop's own
+            phase, main_part, classes = ENTRY_OF_PART[GAP], GAP, np.where(timing.after_other_stage, _LONG, -1)
+            is_work &= ~np.array([place.loads_data for place in evidence.places], bool)[samples["stack"]]
+            host_work = host_work * (samples["ms"][is_work].sum() / max(samples["ms"].sum(), 1e-9))
         for length in range(_LONG + 1):
             chosen = is_work & (classes[rows] == length)
             if length != _LONG and np.count_nonzero(chosen & is_inspected) >= _MIN_INSPECTED_SAMPLES:

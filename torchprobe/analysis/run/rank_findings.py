@@ -78,8 +78,8 @@ def _account_for(pause: RecurringPause, outliers: Outliers, account: Account, co
     ms, how = float(lengths.sum()), _NOUNS.get(pause.cause or "", where(pause.part))
     what = f"{counted(len(lengths), 'step')} paused for about {format_ms(float(np.median(lengths)))} {how}"
     what += f", at {pause.place}" if pause.place else ""
-    # A pause that only waits for another rank is that rank's cost.
-    is_own = not (pause.cause or (pause.place and pause.place.communicates))
+    # A pause that only waits for another rank is that rank's cost, and one in the model is unmarked evaluation.
+    is_own = not (pause.cause or (pause.place and pause.place.in_model))
     if is_own and account.is_large(ms, lengths.max()):
         action = "Do it less often, or in a background thread. Put tp.span around what the loop does there to time it."
         keys = phase_of(pause.part) | cost_keys(ledger, ms)

@@ -89,8 +89,8 @@ def _outside_the_model(account: Account) -> list[StackTime]:
 
     def is_outside(time: StackTime) -> bool:
         place = time.place
-        if time.part in (OTHER, GAP) and not place.in_model:
-            return model_is_known or time.cpu < _WAITING_CPU
+        if time.part in (OTHER, GAP):
+            return not place.in_model and (model_is_known or time.cpu < _WAITING_CPU)
         if time.part == FORWARD and place.in_step_hook and not place.in_model:
             return True
         # A line of the user's that pauses a few steps, and takes nothing in the others, is no part of the model.
