@@ -54,6 +54,17 @@ def test_a_window_that_opens_before_cuda_has_started_still_starts_the_profiler()
     assert python(script(source), cuda=True).stdout == "False\n1 0\n1\n"
 
 
+@pytest.mark.gpu
+def test_a_real_gpu_takes_the_start_of_the_profiler_in_the_middle_of_its_own():
+    source = """
+        import torch, torchprobe as tp
+        with tp.capture():
+            print(torch.cuda.is_initialized(), torch.ones(3, device="cuda").sum().item())
+    """
+    done = python(script(source))
+    assert done.stdout == "False 3.0\n" and not warnings_in(done.stderr)
+
+
 @pytest.mark.nsys
 def test_training_goes_through_its_windows_while_the_run_directory_does_not_answer():
     stall = """

@@ -107,4 +107,4 @@ def test_each_rank_of_a_real_launcher_is_profiled(launcher, ranks):
     assert [
         (len(rows(run, rank=rank)), (run / f"rank{rank}/trace-train-3.json").exists()) for rank in range(ranks)
     ] == [(12, True)] * ranks
-    assert done.stderr.count("torchprobe report") == 1 and "no steps" not in done.stderr
+    assert done.stderr.count("Next: torchprobe report") == 1 and "no step" not in done.stderr.lower()

@@ -188,7 +188,7 @@ def test_each_chosen_rank_has_its_steps_in_a_report_once(env, launch, chosen):
     ]
     assert chosen == "all" or captures(run) == [run / "rank1/rank1-train-3-4.nsys-rep"]
     assert numbers(run, 0) == numbers(run, 1) == list(range(8))
-    assert done.stderr.count("torchprobe report") == 1 and "no steps" not in done.stderr
+    assert done.stderr.count("Next: torchprobe report") == 1 and "no step" not in done.stderr.lower()
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_fork"])

@@ -22,7 +22,7 @@ from torchprobe.nsight.session import current_session
 from torchprobe.rundir import ranks
 
 # These are otherwise imported when they are first needed, and by then a name that clashes is the script's.
-_IMPORTED_LATE = ("torchprobe.report.summary", "torchprobe.report.snapshot_text", "fsspec", "pynvml")
+_IMPORTED_LATE = ("torchprobe.report.summary", "torchprobe.analysis.snapshot", "fsspec", "pynvml")
 
 
 class Attachment:
