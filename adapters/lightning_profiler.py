@@ -13,8 +13,8 @@ from torchprobe.adapters.lightning_callback import ProbeCallback
 from torchprobe.adapters.lightning_private import trainer_of
 from torchprobe.adapters.lightning_unlisted import add_unlisted
 
+from torchprobe.common.tape import MAX_SPAN_NAMES, add_span
 from torchprobe.common.torch_private import never_compiled
-from torchprobe.events import MAX_SPAN_NAMES, add_span
 from torchprobe.log import harmless
 from torchprobe.recording.blocks import Manager
 from torchprobe.recording.spans import span

@@ -7,18 +7,16 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+from torchprobe.common.tape import MAX_SPAN_NAMES as MAX_SPAN_NAMES
+from torchprobe.common.tape import OTHER_SPANS as OTHER_SPANS
+from torchprobe.common.tape import RESUME, OpenPhases, SpanTotals, Tape, fold, replay
+from torchprobe.common.tape import Edge as Edge
+
 TRAIN, VALIDATION, PREDICT = "train", "validation", "predict"
 PHASES = ("data", "forward", "backward", "optimizer")
-MAX_SPAN_NAMES = 20_000
-OTHER_SPANS = "(other spans)"
 
 ALWAYS, NEVER = -1, 2**62
 """What `Listener.next_step` answers for every step, and for none."""
-
-Edge = tuple[str | None, int, Any]
-"""The phase that runs from now on, a reading of `time.perf_counter_ns`, and the edge of a phase that ends here."""
-SpanTotals = dict[str, list[int]]
-"""Each name's count and nanoseconds."""
 
 
 class Event:
@@ -35,18 +33,6 @@ class Event:
     WINDOW = "window"
 
 
-def add_span(totals: SpanTotals, name: str, elapsed_ns: int) -> None:
-    """Count one span. Past the limit on names, new ones are summed under one."""
-    if name in totals:
-        total = totals[name]
-        total[0] += 1
-        total[1] += elapsed_ns
-    elif len(totals) < MAX_SPAN_NAMES or name == OTHER_SPANS:
-        totals[name] = [1, elapsed_ns]
-    else:
-        add_span(totals, OTHER_SPANS, elapsed_ns)
-
-
 class Step:
     """One weight update in training, or one batch in any other stage. Its times are final in `on_step_end`.
 
@@ -54,41 +40,48 @@ class Step:
         stage, number: which step it is, such as "train" and 57.
         failed_phase: the innermost phase that the last exception left, or None.
         parent: the step of another stage inside which it runs, or None.
-        phase: the phase that is running, or None. Any thread may read it.
         empty: no batch came. The step is not counted, and the next one takes its number.
         next_follows: another step begins as soon as this one has ended.
-        start_ns: its start, on the clock of `time.perf_counter_ns`.
+        start_ns, end_ns: its start and end, on the clock of `time.perf_counter_ns`.
         duration_ns: its host time, less that of nested steps and of listeners. It is zero until the step ends.
         gap_ns: the time before it that belonged to no step.
         probe_ns: the time that the Probe and its listeners have taken since the last step.
         events: what happened in it or in the gap before it, such as {"checkpoint": 1}.
         facts: what a listener puts here joins the step's row in the run directory.
         batch_shapes: the shape of each batch's main tensor, where that is clear.
-        tape: an `Edge` for each change of phase. A very long step keeps only the latest.
+        codes: the tape as it is recorded; see `torchprobe.common.tape`.
     """
 
-    __slots__ = (
-        "_earlier", "batch_shapes", "duration_ns", "empty", "events", "facts", "failed_phase", "gap_ns",
-        "next_follows", "number", "other_spans", "parent", "phase", "probe_ns", "stage", "start_ns", "tape",
-    )  # fmt: skip
+    # A step stores only what differs from these, since making one is on the hot path.
+    parent: Step | None = None
+    failed_phase: str | None = None
+    empty = next_follows = False
+    start_ns = end_ns = duration_ns = gap_ns = probe_ns = 0
+    batch_shapes: tuple[Sequence[int], ...] = ()
+    _shortened: tuple[OpenPhases, dict[str, int], SpanTotals] | None = None
+    _replayed: tuple[Tape | None, int, OpenPhases] = None, 0, ()
 
-    def __init__(self, stage: str, number: int, parent: Step | None = None) -> None:
+    def __init__(self, stage: str, number: int) -> None:
         self.stage = stage
         self.number = number
-        self.parent = parent
-        self.empty = self.next_follows = False
-        self.start_ns = self.duration_ns = self.gap_ns = self.probe_ns = 0
-        self.phase: str | None = None
-        self.failed_phase: str | None = None
         self.events: dict[str, int] = {}
         self.facts: dict[str, Any] = {}
-        self.batch_shapes: tuple[Sequence[int], ...] = ()
-        self.tape: list[Edge] = []
+        self.codes: Tape = []
         self.other_spans: SpanTotals = {}
-        self._earlier: tuple[dict[str, int], SpanTotals] | None = None
 
     def __repr__(self) -> str:
         return f"Step({self.stage!r}, {self.number})"
+
+    @property
+    def phase(self) -> str | None:
+        """The phase that is running, or None. Any thread may read it."""
+        phases = () if self.end_ns else self.open_phases()
+        return phases[-1][0] if phases else None
+
+    @property
+    def tape(self) -> list[Edge]:
+        """An `Edge` for each change of phase. A very long step keeps only the latest."""
+        return replay(self.codes[:], self._shortened[0] if self._shortened else ())[0]
 
     @property
     def host_ns(self) -> dict[str, int]:
@@ -100,24 +93,25 @@ class Step:
         """The count and the nanoseconds of each span that ended in the step, phases included."""
         return self.fold_tape()[1] | self.other_spans
 
+    def open_phases(self) -> OpenPhases:
+        """Each call reads only the part of the tape that is new."""
+        codes, (known_codes, known, phases) = self.codes, self._replayed
+        if known_codes is not codes:
+            known, phases = 0, self._shortened[0] if self._shortened else ()
+        if new := codes[known:]:
+            phases = replay(new, phases)[1]
+            self._replayed = codes, known + len(new), phases
+        return phases
+
     def fold_tape(self) -> tuple[dict[str, int], SpanTotals]:
         """Each phase's own time, and its totals as a span, which include the phases that interrupted it."""
-        host_ns, spans = copy.deepcopy(self._earlier) if self._earlier else ({}, {})
-        running, since_ns = None, 0
-        for following, edge_ns, opening in self.tape:
-            if running:
-                host_ns[running] = host_ns[running] + edge_ns - since_ns if running in host_ns else edge_ns - since_ns
-            if opening:
-                if opening[0] in spans:
-                    add_span(spans, opening[0], edge_ns - opening[1])
-                else:
-                    spans[opening[0]] = [1, edge_ns - opening[1]]
-            running, since_ns = following, edge_ns
+        phases, host_ns, spans = copy.deepcopy(self._shortened) if self._shortened else ((), {}, {})
+        fold(self.codes, phases, self.end_ns, host_ns, spans)
         return host_ns, spans
 
     def shorten_tape(self) -> None:
         """Replace the tape by its totals, so that a step that never ends takes bounded memory."""
-        self._earlier, self.tape = self.fold_tape(), [(*self.tape[-1][:2], None)]
+        self._shortened, self.codes = (self.open_phases(), *self.fold_tape()), [RESUME, self.codes[-1]]
 
 
 class NamedSpan(Protocol):
@@ -131,6 +125,9 @@ class Rows(Protocol):
 
     def append(self, row: dict[str, Any]) -> None:
         """Queue a row. Another thread writes it within about a second."""
+
+    def extend(self, rows: Iterable[dict[str, Any]]) -> None:
+        """Queue several rows at less cost. Each has to have its `format` key."""
 
 
 class StepsDue(Protocol):
@@ -295,8 +292,8 @@ class Listener:
     def on_phase(self, step: Step, phase: str | None) -> None:
         """From now on the step's time belongs to `phase`, or to none."""
 
-    def on_pause(self, step: Step) -> None:
-        """The step's clock stops while the user's own listeners hear of a phase. `on_phase` follows."""
+    def on_edge(self, step: Step) -> None:
+        """A code has just gone onto `step.codes`. This is far cheaper than `on_phase`, which has to read the tape."""
 
     def on_span_start(self, span: NamedSpan) -> None:
         """A span has opened on the training thread. It has a `name`."""

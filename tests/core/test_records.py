@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 import torch
 from loops import Diary
-from support import rows
+from support import rows, wait_until
 from torch.utils.data import DataLoader
 
 import torchprobe as tp
 from torchprobe.events import NEVER
+from torchprobe.recording.state import now
 
 
 def test_an_odd_fact_costs_only_itself(warnings):
@@ -98,14 +99,18 @@ def test_rows_account_for_all_the_time_and_place_each_pause():
     assert last["gap_ns"] >= 50e6 + last["pauses_ns"]["checkpoint"]["gap"]
 
 
-def test_a_step_that_never_ends_keeps_a_short_tape_and_true_totals():
+def test_a_step_that_never_ends_keeps_a_short_tape_and_true_totals(monkeypatch):
+    monkeypatch.setattr("torchprobe.recording.run.TICK_SECONDS", 0.01)
     with tp.Probe(output="run"), tp.step() as step, tp.span("optimizer"):
         for _ in range(10_000):
             with tp.span("forward"):
                 pass
+        wait_until(lambda: not now.active.taping_thread or len(step.tape) < 5000)  # another thread sees the length
+        with tp.span("forward"):
+            pass
         assert len(step.tape) < 5000 and step.phase == "optimizer"
     [row] = rows("run")
-    assert row["spans"]["forward"] == [10_000, row["host_ns"]["forward"]]
+    assert row["spans"]["forward"] == [10_001, row["host_ns"]["forward"]]
     assert row["spans"]["optimizer"] == [1, sum(row["host_ns"].values())]
 
 

@@ -24,7 +24,7 @@ from torchprobe.recording.windows import WindowListener
 @pytest.fixture
 def clock(monkeypatch):
     """Time moves only when a test calls this."""
-    ticks = [0]
+    ticks = [1]
     for module in (timeline, span_kinds):
         monkeypatch.setattr(module, "perf_counter_ns", lambda: ticks[0])
     return lambda ns: ticks.__setitem__(0, ticks[0] + ns)

@@ -49,9 +49,12 @@ def current_stream_id(device: int) -> int:
     return torch._C._cuda_getCurrentStream(device)[0]  # type: ignore[no-any-return]
 
 
-# The C functions beneath `torch.cuda.is_current_stream_capturing` and `Event.record`. A build without CUDA has neither.
+# The C functions beneath `torch.cuda.is_current_stream_capturing` and the methods of `Event`. A CPU build has none.
 is_capturing_graph: Callable[[], bool] = getattr(torch._C, "_cuda_isCurrentStreamCapturing", bool)
 record_event: Callable[[Any, Any], None] = getattr(torch._C._CudaEventBase, "record", torch.cuda.Event.record)
+elapsed_ms: Callable[[Any, Any], float] = getattr(
+    torch._C._CudaEventBase, "elapsed_time", torch.cuda.Event.elapsed_time
+)
 
 
 def shape_without_overrides(tensor: torch.Tensor) -> torch.Size:
@@ -95,6 +98,11 @@ def has_parameters(module: torch.nn.Module, trainable: bool = False) -> bool:
 def profiler_is_running() -> bool:
     """Whether `torch.profiler` or `emit_nvtx` is on. A thread can have only one of them."""
     return torch._C._autograd._profiler_enabled()
+
+
+def backward_call(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, Any, bool]:
+    """From a call of RUN_BACKWARD: the losses, the inputs, and whether it is `backward()` and not `grad()`."""
+    return arguments[0], arguments[4], keywords["accumulate_grad"]
 
 
 def loader_position(iterator: Any) -> tuple[object, int]:

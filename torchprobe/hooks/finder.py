@@ -14,11 +14,11 @@ from typing import Any
 from torch import is_grad_enabled, nn
 
 from torchprobe.common.patches import Handle
-from torchprobe.common.torch_private import loader_batch_sampler, loader_position
+from torchprobe.common.torch_private import backward_call, loader_batch_sampler, loader_position, never_compiled
 from torchprobe.events import PREDICT, TRAIN, VALIDATION, Listener
 from torchprobe.hooks.guesses import Guess, State
 from torchprobe.hooks.learners import Model, Models, Optimizers, Role, WatchedWeight, key_of
-from torchprobe.hooks.loop_calls import follow_loop
+from torchprobe.hooks.loop_calls import Arguments, Keywords, follow_loop
 from torchprobe.recording.batches import certain_length, note_batch, note_epoch_start
 from torchprobe.recording.spans import OPTIMIZER
 from torchprobe.recording.state import now
@@ -73,10 +73,16 @@ class StepFinder(Listener):
             guess.end(next_follows, updated_by_hand=not self._optimizers.any_seen)
 
     def _is_ours(self, may_take_over: bool = False) -> bool:
+        guess, timeline = self._guess, now.active
+        if guess and guess.step is timeline.step and get_ident() == timeline.thread:
+            return True  # whatever stops the guessing ends the guessed step first
+        return self._may_guess(may_take_over)
+
+    def _may_guess(self, may_take_over: bool) -> bool:
         timeline = self._get_timeline()
         if not timeline:
             return False
-        if (guess := self._guess) and guess.step is not timeline.step and not guess.step.is_open:
+        if (guess := self._guess) and (guess.step.end_ns or guess.timeline is not timeline):
             self._guess = self._suspended = guess = None  # something else has ended it
         if get_ident() != timeline.thread:
             # Training moves to another thread when that one trains and the last one is between steps.
@@ -133,7 +139,9 @@ class StepFinder(Listener):
 
     # What the loop does. A `before` method returns whether the call is a phase of a step.
 
-    def before_fetch(self, iterator: Any) -> bool:
+    @never_compiled
+    def before_fetch(self, arguments: Arguments, keywords: Keywords) -> bool:
+        iterator = arguments[0]
         if not self._is_ours():
             return False
         dataset, position = loader_position(iterator)
@@ -167,17 +175,23 @@ class StepFinder(Listener):
             self._passes[id(dataset)] = length, note_epoch_start(guess.step, iterator)
         return True
 
-    def after_fetch(self, iterator: Any, batch: Any) -> None:
-        if guess := self._guess:
+    @never_compiled
+    def after_fetch(self, arguments: Arguments, batch: Any, error: BaseException | None) -> None:
+        iterator = arguments[0]
+        if isinstance(error, StopIteration):
+            self._after_last_fetch(iterator)
+        elif error is None and (guess := self._guess):
             note_batch(guess.step, batch, self._passes.get(guess.datasets.get(id(iterator), 0), (None, None))[1])
 
-    def after_last_fetch(self, iterator: Any) -> None:
+    def _after_last_fetch(self, iterator: Any) -> None:
         dataset, position = loader_position(iterator)
         self._passes[id(dataset)] = position or None, self._passes.get(id(dataset), (None, None))[1]
         if self._guess and self._guess.state is WAITING and (self._ends_steps or self._guess.step.stage != TRAIN):
             self._end_innermost()
 
-    def before_forward(self, module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
+    @never_compiled
+    def before_forward(self, arguments: Arguments, keywords: Keywords) -> bool:
+        module = arguments[0]
         model = self._models.by_id.get(id(module)) or self._models.add(module)
         learning = is_grad_enabled()
         trains = learning and model.is_trainable and vars(module).get("training", True)
@@ -189,7 +203,7 @@ class StepFinder(Listener):
                 self._end_if_updated(needs_every_optimizer=True)
             guess = self._training_step()
             if guess and model.role is not Role.TRAINED:
-                guess.new_models.append(model)
+                guess.new_models += (model,)
                 self._models.note_training(module)
             elif guess and model not in guess.new_models:
                 guess.ran_known_model = True
@@ -252,12 +266,15 @@ class StepFinder(Listener):
             model.note_evaluation(guess.timeline.next_numbers.get(TRAIN, 0))
         return guess
 
-    def after_forward(self) -> None:
+    @never_compiled
+    def after_forward(self, *_: object) -> None:
         guess = self._guess
         if guess and guess.step.stage != TRAIN and not guess.datasets:  # the call was the whole step
             self._end_innermost()
 
-    def before_backward(self, losses: Any, inputs: Any, accumulates: bool) -> bool:
+    @never_compiled
+    def before_backward(self, arguments: Arguments, keywords: Keywords) -> bool:
+        losses, inputs, accumulates = backward_call(arguments, keywords)
         if not self._is_ours(may_take_over=accumulates):
             return False
         guess, by_hand = self._guess, not self._optimizers.any_seen
@@ -279,7 +296,8 @@ class StepFinder(Listener):
         self._training_datasets.update(guess.datasets.values())
         return True
 
-    def after_backward(self) -> None:
+    @never_compiled
+    def after_backward(self, *_: object) -> None:
         guess = self._guess
         if self._weight and not self._optimizers.any_seen:
             self._weight.remember()
@@ -307,15 +325,16 @@ class StepFinder(Listener):
             guess.step.number += 1  # so this step holds two updates
         guess.updated.add(key)
         guess.state = UPDATED
-        if not inside_a_phase and guess.step.phase != OPTIMIZER.name:
+        if not (inside_a_phase or guess.is_updating):
+            guess.is_updating = True
             OPTIMIZER.open()
 
     def after_update(self, optimizer: Any) -> None:
         guess = self._guess
-        # Any other phase means that this is an outer call for an update that has been seen.
-        if guess and guess.step.phase == OPTIMIZER.name and not self.busy and get_ident() == guess.timeline.thread:
+        # Otherwise this is an outer call for an update that has been seen.
+        if guess and guess.is_updating and not self.busy and get_ident() == guess.timeline.thread:
             OPTIMIZER.close()
-            guess.state = UPDATED
+            guess.state, guess.is_updating = UPDATED, False
             self._after_updates(guess)
 
     def _after_updates(self, guess: Guess) -> None:

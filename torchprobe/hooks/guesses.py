@@ -21,19 +21,18 @@ class State(IntEnum):
 
 
 class Guess:
-    __slots__ = ("datasets", "evaluated", "new_models", "ran_known_model", "state", "step", "timeline", "updated")
+    state = State.WAITING
+    is_updating = ran_known_model = False
+    evaluated: Model | None = None
+    """The model that ran without gradients as the step's only work so far."""
+    new_models: tuple[Model, ...] = ()
+    """Those that trained for the first time in this step."""
 
     def __init__(self, timeline: Timeline, step: OpenStep) -> None:
         self.timeline, self.step = timeline, step
-        self.state = State.WAITING
         self.datasets: dict[int, int] = {}
         """The id of each dataset that gave a batch, by the id of its iterator."""
         self.updated: set[int] = set()
-        self.evaluated: Model | None = None
-        """The model that ran without gradients as the step's only work so far."""
-        self.new_models: list[Model] = []
-        """Those that trained for the first time in this step."""
-        self.ran_known_model = False
 
     def end(self, next_follows: bool = False, updated_by_hand: bool = False) -> None:
         """A training step counts once its weights are updated, any other once a module has run, and a failed one."""

@@ -65,7 +65,7 @@ class Models:
         else:
             self._switched = [*(one for one in self._switched if one() is not None), weakref.ref(module)]
 
-    def start_trial(self, fresh: list[Model]) -> None:
+    def start_trial(self, fresh: tuple[Model, ...]) -> None:
         """Forget the earlier trial's models, which may live on in training mode."""
         self._switched = []
         for model in fresh:

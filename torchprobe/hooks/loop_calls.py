@@ -1,7 +1,6 @@
 """Tells a follower of the calls that make up a training loop, and runs each as a phase if the follower says so."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -14,90 +13,73 @@ from torchprobe.log import warn_of_failure
 from torchprobe.recording.span_kinds import Phase
 from torchprobe.recording.spans import BACKWARD, DATA, FORWARD
 
+Arguments, Keywords = tuple[Any, ...], dict[str, Any]
+Before = Callable[[Arguments, Keywords], bool]
+After = Callable[[Arguments, Any, BaseException | None], None]
+
 
 class Follower(Protocol):
+    """A `before` method says whether the call is a phase. Its `after` method then gets the result or the error.
+
+    Each has to be marked `never_compiled`.
+    """
+
     busy: bool
 
-    def before_fetch(self, iterator: Any) -> bool: ...
-    def after_fetch(self, iterator: Any, batch: Any) -> None: ...
-    def after_last_fetch(self, iterator: Any) -> None: ...
-    def before_forward(self, module: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool: ...
-    def after_forward(self) -> None: ...
-    def before_backward(self, losses: Any, inputs: Any, accumulates: bool) -> bool: ...
-    def after_backward(self) -> None: ...
+    def before_fetch(self, arguments: Arguments, keywords: Keywords) -> bool: ...
+    def after_fetch(self, arguments: Arguments, batch: Any, error: BaseException | None) -> None: ...
+    def before_forward(self, arguments: Arguments, keywords: Keywords) -> bool: ...
+    def after_forward(self, *_: object) -> None: ...
+    def before_backward(self, arguments: Arguments, keywords: Keywords) -> bool: ...
+    def after_backward(self, *_: object) -> None: ...
     def optimizer_built(self, optimizer: object) -> None: ...
     def before_update(self, optimizer: Any) -> None: ...
     def after_update(self, optimizer: Any) -> None: ...
 
 
 def follow_loop(handle: Handle, follower: Follower) -> None:
-    def after_fetch(arguments: tuple[Any, ...], batch: Any, error: BaseException | None) -> None:
-        if error is None:
-            follower.after_fetch(arguments[0], batch)
-        elif isinstance(error, StopIteration):
-            follower.after_last_fetch(arguments[0])
-
-    fetch = _as_phase(follower, DATA, lambda args, _: follower.before_fetch(args[0]), after_fetch)
-    forward = _as_phase(
-        follower,
-        FORWARD,
-        lambda args, keywords: follower.before_forward(args[0], args, keywords),
-        lambda *_: follower.after_forward(),
-    )
-    backward = _as_phase(
-        follower,
-        BACKWARD,
-        lambda args, keywords: follower.before_backward(args[0], args[4], keywords["accumulate_grad"]),
-        lambda *_: follower.after_backward(),
-    )
-    handle.patch(*locate(LOADER_NEXT), fetch)
-    handle.patch(torch.nn.Module, "__call__", for_module_calls(forward, partial(getattr, follower, "busy")))
-    hook_backward(handle, backward)
+    forward = _as_phase(follower, FORWARD, follower.before_forward, follower.after_forward)
+    handle.patch(torch.nn.Module, "__call__", for_module_calls(forward, follower))
+    handle.patch(*locate(LOADER_NEXT), _as_phase(follower, DATA, follower.before_fetch, follower.after_fetch))
+    hook_backward(handle, _as_phase(follower, BACKWARD, follower.before_backward, follower.after_backward))
     handle.patch(*locate(OPTIMIZER_BUILT), inside(follower.optimizer_built))
     hook_updates(handle, follower.before_update, follower.after_update)
 
 
-def _as_phase(
-    follower: Follower,
-    phase: Phase,
-    before: Callable[[tuple[Any, ...], dict[str, Any]], bool],
-    after: Callable[[tuple[Any, ...], Any, BaseException | None], None],
-) -> Wrap:
-    @never_compiled
-    def begin(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> bool:
-        try:
-            if not before(arguments, keywords):
-                return False
-        except Exception as error:
-            warn_of_failure(FOLLOWING, error)
-            return False
-        phase.open()
-        return True
-
-    @never_compiled
-    def finish(arguments: tuple[Any, ...], result: Any, raised: BaseException | None) -> None:
-        phase.close(None, raised)
-        try:
-            after(arguments, result, raised)
-        except Exception as error:
-            warn_of_failure(FOLLOWING, error)
-
+def _as_phase(follower: Follower, phase: Phase, before: Before, after: After) -> Wrap:
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         @transparent_wrapper
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or follower.busy or not begin(args, kwargs):
+            try:
+                is_a_phase = not (is_dynamo_compiling() or follower.busy) and before(args, kwargs)
+            except Exception as failure:
+                is_a_phase = _give_up(failure)
+            if not is_a_phase:
                 return original(*args, **kwargs)
+            result = error = None
+            phase.open()
             try:
                 follower.busy = True
-                result = original(*args, **kwargs)
-            except BaseException as error:
-                follower.busy = False
-                finish(args, None, error)
+                return (result := original(*args, **kwargs))
+            except BaseException as raised:
+                error = raised
                 raise
-            follower.busy = False
-            finish(args, result, None)
-            return result
+            finally:
+                follower.busy = False
+                phase.close(None, error)
+                try:
+                    after(args, result, error)
+                except Exception as failure:
+                    _give_up(failure)
+                finally:
+                    error = None  # its traceback holds this frame, and the cycle would keep the job's tensors alive
 
         return wrapper
 
     return wrap
+
+
+@never_compiled
+def _give_up(failure: Exception) -> bool:
+    warn_of_failure(FOLLOWING, failure)
+    return False

@@ -12,6 +12,7 @@ import torch
 
 from torchprobe.common.dropped import when_dropped
 from torchprobe.common.patches import Handle
+from torchprobe.common.torch_private import backward_call
 from torchprobe.hooks.torch_calls import for_module_calls, hook_backward, hook_calls, hook_updates, inside
 from torchprobe.recording.span_kinds import Span
 from torchprobe.recording.spans import BACKWARD, FORWARD, OPTIMIZER, span
@@ -32,8 +33,8 @@ def _forward(module: object) -> Span | None:
     return FORWARD if id(module) in _models and _phase() in (None, OPTIMIZER.name) else None
 
 
-def _backward(_: object, keywords: dict[str, Any]) -> Span | None:
-    return BACKWARD if _models and keywords.get("accumulate_grad") and _phase() != BACKWARD.name else None
+def _backward(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Span | None:
+    return BACKWARD if _models and backward_call(arguments, keywords)[2] and _phase() != BACKWARD.name else None
 
 
 def _layer(module: object) -> Span | None:

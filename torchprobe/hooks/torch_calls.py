@@ -7,6 +7,7 @@ TorchScript, switch off fused kernels and miss a KeyboardInterrupt. A patched pu
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from torchprobe.log import warn_of_failure
 
 Chooser = Callable[..., AbstractContextManager[Any] | None]
 FOLLOWING = "following the loop"
+_NEVER_BUSY = SimpleNamespace(busy=False)
 
 
 def inside(choose: Chooser, pass_keywords: bool = False) -> Wrap:
@@ -53,8 +55,8 @@ def inside(choose: Chooser, pass_keywords: bool = False) -> Wrap:
     return wrap
 
 
-def for_module_calls(wrap: Wrap, is_skipped: Callable[[], bool] = bool) -> Wrap:
-    """The form of a patch that may go on `nn.Module.__call__`. It steps aside whenever `is_skipped()`.
+def for_module_calls(wrap: Wrap, unless: Any = _NEVER_BUSY) -> Wrap:
+    """The form of a patch that may go on `nn.Module.__call__`. It steps aside while `unless.busy`.
 
     A profiler that records stacks takes every frame with that method's code for a module's, and crashes unless the
     frame has a `self`.
@@ -65,7 +67,7 @@ def for_module_calls(wrap: Wrap, is_skipped: Callable[[], bool] = bool) -> Wrap:
 
         @transparent_wrapper
         def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or is_skipped():
+            if is_dynamo_compiling() or unless.busy:
                 return original(self, *args, **kwargs)
             return wrapped(self, *args, **kwargs)
 

@@ -1,52 +1,46 @@
 """Times phases on the GPU's stream with pooled events, which are read only once they are done.
 
-A phase's start always gets an event. Its end gets one only where time in no phase has been seen to follow it, since an
-event costs more than all else in a short step. Steps that are timed in full now and then show where that is.
+An event costs more than all else in a short step. So such a step has none at the edge of a stretch in no phase that has
+been seen to take next to no time. Steps that are timed in full now and then show which stretches those are.
 """
 
 import time
 from collections import deque
+from itertools import pairwise
 from time import perf_counter_ns
+from typing import Any
 
 import torch
 
-from torchprobe.common.torch_private import current_stream_id, is_capturing_graph, record_event
+from torchprobe.common.tape import PAUSE, Edge
+from torchprobe.common.torch_private import current_stream_id, elapsed_ms, is_capturing_graph, record_event
 from torchprobe.events import ALWAYS, NEVER, Listener, Run, Step
 from torchprobe.recording.pauses import OTHER
+from torchprobe.rundir.files import FORMAT
 
-_MAX_PENDING_EVENTS = 4096
-_READ_INTERVAL_NS = 25_000_000  # reading many steps at once is several times cheaper than reading each
+_MAX_EVENTS = 4096
+_READ_INTERVAL_NS = 50_000_000  # reading many steps at once is several times cheaper than reading each
 _PATIENCE_AT_CLOSE_SECONDS = 10
 _LONG_STEP_NS = 20_000_000
 _STEPS_BETWEEN_FULL_TIMINGS = 64
-_NOTABLE_NS, _NOTABLE_SHARE = 50_000, 0.03  # of a step; less than this after a phase is counted with the phase
+_NOTABLE_NS, _NOTABLE_SHARE = 50_000, 0.03  # of a step; a stretch in no phase that takes less needs no event
 _SAME_MOMENT_NS = 100_000
 _CLOCK_DRIFT = 0.001  # the two clocks differ by less, so taking this off keeps the queue from growing on paper
 
+Skipped = dict[int, Any]
+"""The codes that need no event, by the length of the tape once each is on it."""
+_NONE_SKIPPED: Skipped = {}
+
 
 class _Timing:
-    """One step's figures so far."""
+    __slots__ = ("events", "lends_last_event", "lengths", "skipped", "step", "tape")
 
-    __slots__ = ("device_ns", "is_full", "last_phase", "queue_ns", "step")
-
-    def __init__(self, step: Step, is_full: bool) -> None:
-        self.step, self.is_full = step, is_full
-        self.last_phase: str | None = None
-        self.device_ns: dict[str, int] = {}
-        self.queue_ns: dict[str, int] = {}
-
-
-class _Mark:
-    """An event, and what the stream does from there to the next one."""
-
-    __slots__ = ("ends", "event", "host_ns", "phase", "phase_ended_ns", "timing")
-
-    def __init__(self) -> None:
-        self.event = torch.cuda.Event(enable_timing=True)
-        self.host_ns = self.phase_ended_ns = 0
-        self.timing: _Timing | None = None
-        self.phase: str | None = None
-        self.ends: _Timing | None = None
+    def __init__(self, step: Step, skipped: Skipped, first_event: torch.cuda.Event) -> None:
+        self.step, self.skipped, self.tape = step, skipped, step.codes
+        self.events = [first_event]
+        self.lengths = [0]
+        """The length of the tape at each event but the last, which is at the step's end."""
+        self.lends_last_event = False
 
 
 class DeviceTimer(Listener):
@@ -57,15 +51,14 @@ class DeviceTimer(Listener):
         self._device: int | None = None
         self._stream: torch.cuda.Stream | None = None
         self._stream_id: int | None = None
-        self._pool: list[_Mark] = []
-        self._marks: deque[_Mark] = deque()
+        self._pool: list[torch.cuda.Event] = []
+        self._events_made = 0
         self._open: dict[Step, _Timing] = {}
         """The steps that have been timed from their start without a break."""
-        self._is_fresh = False
-        """Nothing can have been launched since the last mark, so it serves for what starts next."""
-        self._notable_after: dict[tuple[str, str | None], bool] = {}
-        self._full_timing_due: dict[str, int] = {}
-        self._read_due_ns = self._queue_ns = 0
+        self._ended: deque[_Timing] = deque()
+        self._plans: dict[str, tuple[int, Skipped]] = {}
+        """For each stage, the next step to time in full, and what the steps before it skip."""
+        self._read_due_ns = self._queue_ns = self._queue_at_ns = 0
 
     def on_cuda_start(self) -> None:
         self._has_cuda = True
@@ -77,109 +70,113 @@ class DeviceTimer(Listener):
         device = self._device = self._run.device if self._device is None else self._device
         if device is None:
             return
+        last = self._ended[-1] if self._ended else None
         if (stream_id := current_stream_id(device)) != self._stream_id:
-            self._stream, self._stream_id, self._is_fresh = torch.cuda.current_stream(device), stream_id, False
-        is_full = step.number >= self._full_timing_due.get(step.stage, 0)
-        self._open[step] = timing = _Timing(step, is_full)
-        self._mark(timing, None)
-        self._is_fresh = True
-
-    def on_phase(self, step: Step, phase: str | None) -> None:
-        if not (timing := self._open.get(step)):
+            self._stream, self._stream_id, last = torch.cuda.current_stream(device), stream_id, None
+        event: torch.cuda.Event | None
+        is_shared = last and last.step.next_follows and not last.lends_last_event
+        if last and is_shared and perf_counter_ns() - last.step.end_ns < _SAME_MOMENT_NS:
+            event, last.lends_last_event = last.events[-1], True
+        elif not (event := self._record()):
             return
-        if phase or timing.is_full or self._notable_after.get((step.stage, self._marks[-1].phase), True):
-            self._is_fresh &= phase == "data"  # the user's own code may run before any other phase
-            self._mark(timing, phase)
-        else:
-            self._marks[-1].phase_ended_ns = perf_counter_ns()
+        full_timing_due, skipped = self._plans.get(step.stage, (0, _NONE_SKIPPED))
+        self._open[step] = _Timing(step, skipped if step.number < full_timing_due else _NONE_SKIPPED, event)
 
-    def on_pause(self, step: Step) -> None:
-        if step in self._open:
-            self._is_fresh = False
-            self._mark(None, None)
+    def on_edge(self, step: Step) -> None:
+        if timing := self._open.get(step):
+            codes = step.codes
+            if timing.skipped.get(len(codes)) != codes[-2] and (event := self._record()):
+                timing.events.append(event)
+                timing.lengths.append(len(codes))
 
     def on_step_end(self, step: Step) -> None:
-        if not (timing := self._open.pop(step, None)):
-            return
-        self._is_fresh = False
-        if self._mark(None, None, step):
-            self._marks[-1].ends, self._is_fresh = timing, step.next_follows
-            if self._marks[-1].host_ns >= self._read_due_ns:
-                self._read_due_ns = self._marks[-1].host_ns + _READ_INTERVAL_NS
-                self._read_finished_marks()
+        if step in self._open and (event := self._record()):
+            timing = self._open.pop(step)
+            timing.events.append(event)
+            self._ended.append(timing)
+            if step.end_ns >= self._read_due_ns:
+                self._read_due_ns = step.end_ns + _READ_INTERVAL_NS
+                self._read_finished_steps()
 
-    def _mark(self, timing: _Timing | None, phase: str | None, ending: Step | None = None) -> bool:
-        marks, host_ns = self._marks, perf_counter_ns()
-        if self._is_fresh and host_ns - marks[-1].host_ns < _SAME_MOMENT_NS:
-            self._is_fresh, marks[-1].timing, marks[-1].phase = False, timing, phase
-            return True
-        self._is_fresh = False
-        if len(marks) >= _MAX_PENDING_EVENTS:
-            self._read_finished_marks()
-        if len(marks) >= _MAX_PENDING_EVENTS or is_capturing_graph():
+    def _record(self) -> torch.cuda.Event | None:
+        """None, and the open steps are given up, during graph capture or when the GPU is too far behind."""
+        if is_capturing_graph() or not (self._pool or self._refill_pool()):
+            self._events_made -= sum(len(timing.events) for timing in self._open.values())
             self._open.clear()
-            if marks:
-                marks[-1].timing = None
-            return False
-        mark = self._pool.pop() if self._pool else _Mark()
-        record_event(mark.event, self._stream)
-        mark.host_ns, mark.timing, mark.phase, mark.phase_ended_ns, mark.ends = host_ns, timing, phase, 0, None
-        marks.append(mark)
-        return True
+            return None
+        event = self._pool.pop()
+        record_event(event, self._stream)
+        return event
 
-    def _read_finished_marks(self) -> bool:
-        """False during graph capture, when events may not be queried."""
-        if is_capturing_graph():
-            return False
-        marks = self._marks
-        while len(marks) > 1:
-            start, end = marks[0], marks[1]
-            if not (end.event.query() and (start.ends or start.timing or start.event.query())):
-                break
-            self._pool.append(marks.popleft())
-            self._count(start, end)
-            start.timing = start.ends = None
-        return True
+    def _refill_pool(self) -> bool:
+        if self._events_made < _MAX_EVENTS:
+            self._events_made += 1
+            self._pool.append(torch.cuda.Event(enable_timing=True))
+        else:
+            self._read_finished_steps()
+        return bool(self._pool)
 
-    def _count(self, start: _Mark, end: _Mark) -> None:
-        device_ns, host_ns = round(start.event.elapsed_time(end.event) * 1e6), end.host_ns - start.host_ns
-        self._queue_ns = queue_ns = max(self._queue_ns + int(device_ns * (1 - _CLOCK_DRIFT)) - host_ns, 0)
-        if timing := start.timing:
-            totals, phase = timing.device_ns, start.phase or OTHER
-            if start.phase_ended_ns:  # the stream's time beyond the host's time in the phase is put down to the rest
-                rest_ns = max(
-                    min(device_ns - (start.phase_ended_ns - start.host_ns), end.host_ns - start.phase_ended_ns), 0
-                )
-                totals[OTHER] = totals.get(OTHER, 0) + rest_ns
-                device_ns -= rest_ns
-            totals[phase] = totals.get(phase, 0) + device_ns
-            timing.queue_ns[phase] = queue_ns
-            if timing.is_full:
-                self._learn(timing, start.phase, max(device_ns, host_ns))
-        if end.ends:
-            self._finish(end.ends)
+    def _read_finished_steps(self) -> None:
+        rows = []
+        while self._ended and self._ended[0].events[-1].query():
+            timing = self._ended.popleft()
+            events, step = timing.events, timing.step
+            if step.codes is timing.tape and not step.empty:  # else the tape has been shortened
+                rows.append(self._row(timing, list(map(elapsed_ms, events, events[1:]))))
+            self._pool += events[:-1] if timing.lends_last_event else events
+        if rows:
+            self._table.extend(rows)
 
-    def _learn(self, timing: _Timing, phase: str | None, took_ns: int) -> None:
-        if not phase and timing.last_phase:
-            notable_ns = max(_NOTABLE_NS, _NOTABLE_SHARE * timing.step.duration_ns)
-            self._notable_after[timing.step.stage, timing.last_phase] = took_ns > notable_ns
-        timing.last_phase = phase
-
-    def _finish(self, timing: _Timing) -> None:
+    def _row(self, timing: _Timing, stretches_ms: list[float]) -> dict[str, Any]:
         step = timing.step
-        if step.empty:
-            return
-        if sum(timing.device_ns.values()) >= _LONG_STEP_NS:
-            self._full_timing_due[step.stage] = 0
-        elif timing.is_full:
-            self._full_timing_due[step.stage] = step.number + min(step.number + 1, _STEPS_BETWEEN_FULL_TIMINGS)
-        timing.device_ns.setdefault(OTHER, 0)
-        self._table.append(
-            {"stage": step.stage, "step": step.number, "device_ns": timing.device_ns, "queue_ns": timing.queue_ns}
-        )
+        edges: list[Edge] = [(None, step.start_ns, None), *step.tape, (None, step.end_ns, None)]
+        bounds = [*(length // 2 for length in timing.lengths), len(edges) - 1]
+        device_ns, queue_ns = {OTHER: 0}, {}
+        queued_ns = max(self._queue_ns - max(step.start_ns - self._queue_at_ns, 0), 0)
+        for (first, last), stretch_ms in zip(pairwise(bounds), stretches_ms, strict=True):
+            phase, since_ns, code = edges[first]
+            if code == PAUSE:
+                continue
+            stretch_ns, host_ns = int(stretch_ms * 1e6), edges[last][1] - since_ns
+            queued_ns = max(queued_ns + int(stretch_ns * (1 - _CLOCK_DRIFT)) - host_ns, 0)
+            if last > first + 1:  # the stream's time beyond the host's time in the phase is put down to the rest
+                at = first + (not phase)
+                phase, in_phase_ns = edges[at][0], edges[at + 1][1] - edges[at][1]
+                rest_ns = max(min(stretch_ns, host_ns) - in_phase_ns, 0)
+                device_ns[OTHER] += rest_ns
+                stretch_ns -= rest_ns
+            part = phase or OTHER
+            device_ns[part] = device_ns.get(part, 0) + stretch_ns
+            queue_ns[part] = queued_ns
+        self._queue_ns, self._queue_at_ns = queued_ns, step.end_ns
+        if (total_ns := sum(device_ns.values())) >= _LONG_STEP_NS:
+            self._plans.pop(step.stage, None)
+        elif timing.skipped is _NONE_SKIPPED:
+            self._plan(step, edges, stretches_ms, total_ns)
+        return {
+            "stage": step.stage,
+            "step": step.number,
+            "device_ns": device_ns,
+            "queue_ns": queue_ns,
+            "format": FORMAT,
+        }
+
+    def _plan(self, step: Step, edges: list[Edge], stretches_ms: list[float], total_ns: int) -> None:
+        """From a step that has an event at every edge."""
+        notable_ns = max(_NOTABLE_NS, _NOTABLE_SHARE * total_ns)
+        skipped = {}
+        for at, stretch_ms in enumerate(stretches_ms):
+            (phase, since_ns, code), (_, until_ns, next_code) = edges[at : at + 2]
+            if not phase and max(stretch_ms * 1e6, until_ns - since_ns) < notable_ns:
+                if type(code) is tuple:  # the end of a phase
+                    skipped[2 * at] = code
+                elif not at and type(next_code) is str:  # the start of the step's first phase
+                    skipped[2] = next_code
+        self._plans[step.stage] = step.number + min(step.number + 1, _STEPS_BETWEEN_FULL_TIMINGS), skipped
 
     def on_close(self) -> None:
         # Not synchronize(): after a failed collective the GPU may never finish.
         deadline = time.monotonic() + _PATIENCE_AT_CLOSE_SECONDS
-        while len(self._marks) > 1 and self._read_finished_marks() and time.monotonic() < deadline:
-            time.sleep(0.001 * (len(self._marks) > 1))
+        while self._ended and not is_capturing_graph() and time.monotonic() < deadline:
+            self._read_finished_steps()
+            time.sleep(0.001 * bool(self._ended))

@@ -29,15 +29,16 @@ def _hooks(listeners: Sequence[Listener], name: str) -> Hooks:
 class Audience:
     """The hooks that one step calls."""
 
-    __slots__ = ("ends", "hears_phases", "pauses", "phases", "starts", "users_phases")
+    __slots__ = ("edges", "ends", "is_users", "phases", "starts")
 
     def __init__(self, listeners: Sequence[Listener] = (), users: Sequence[Listener] = ()) -> None:
         self.starts, self.ends = _hooks(listeners, "on_step_start"), _hooks(listeners, "on_step_end")
-        self.pauses = _hooks(listeners, "on_pause")
-        phases = _hooks(listeners, "on_phase")
-        self.users_phases = tuple(entry for entry in phases if any(entry[0] is user for user in users))
-        self.phases = tuple(entry for entry in phases if not any(entry[0] is user for user in users))
-        self.hears_phases = bool(phases)
+        self.edges, self.phases = _hooks(listeners, "on_edge"), _hooks(listeners, "on_phase")
+        self.is_users = any(listener is user for listener, _ in self.phases for user in users)
+        """Whether a user's listener hears of phases. Its time is then kept off the step's clock."""
+
+
+NOBODY = Audience()
 
 
 class Listeners:
@@ -77,7 +78,7 @@ class Listeners:
         self._working = working = tuple(listener for listener in self._all if id(listener) not in self._broken)
         self._by_name: dict[str, Hooks] = {}
         self._audiences: dict[tuple[int, ...], Audience] = {}
-        step_hooks = ("on_step_start", "on_phase", "on_step_end")
+        step_hooks = ("on_step_start", "on_phase", "on_edge", "on_step_end")
         self._hearing = tuple(one for one in working if any(_overrides(one, name) for name in step_hooks))
         self._inspectors = tuple(one for one in working if _overrides(one, "on_inspect_start"))
         self.reschedule()
@@ -107,6 +108,8 @@ class Listeners:
         return plans[stage][2]
 
     def _audience(self, listeners: Sequence[Listener], inspectors: Sequence[Listener]) -> Audience:
+        if not (listeners or inspectors):
+            return NOBODY
         known, key = self._audiences, (*map(id, listeners), 0, *map(id, inspectors))
         if not (audience := known.get(key)):
             audience = Audience([one for one in self._working if id(one) in key], self._users)

@@ -10,7 +10,7 @@ from time import perf_counter_ns
 from typing import Any
 
 from torchprobe.common.patches import Handle
-from torchprobe.events import Edge
+from torchprobe.common.tape import PAUSE, Edge
 
 Pause = tuple[str, int, int]
 """Its kind, start and end, on the clock of `time.perf_counter_ns`."""
@@ -98,7 +98,7 @@ def pauses_by_part(pauses: Sequence[Pause], edges: Sequence[Edge], end_ns: int) 
     for kind, start_ns, stop_ns in without_overlap(pauses):
         while at < len(edges):
             overlap_ns = min(stop_ns, ends_ns[at]) - max(start_ns, edges[at][1])
-            if overlap_ns > 0 and edges[at][2] != ():  # the latter is where a nested step runs
+            if overlap_ns > 0 and edges[at][2] != PAUSE:
                 parts, part = totals.setdefault(kind, {}), edges[at][0] or OTHER
                 parts[part] = parts.get(part, 0) + overlap_ns
             if ends_ns[at] >= stop_ns:

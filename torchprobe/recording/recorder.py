@@ -96,7 +96,7 @@ class Recorder:
         if not (self._has_rows or self._writer.claimed_folder):
             return
         timeline, end_ns = self._timeline, perf_counter_ns()
-        gap_ns = timeline.gap_ns + closing_ns - timeline.idle_since_ns
+        gap_ns = closing_ns - timeline.idle_since_ns
         last = {
             "end_us": (end_ns + self._epoch_offset_ns) // 1000,
             "gap_ns": gap_ns,

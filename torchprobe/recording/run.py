@@ -125,7 +125,7 @@ class ActiveRun:
         step = self.timeline.step
         if not step:
             return self.timeline.idle_since_ns
-        return max([step.start_ns, *(edge[1] for edge in step.tape[-1:])])
+        return max([step.start_ns, *step.codes[-1:]])
 
     @cached_property
     def directory(self) -> Path:
@@ -223,6 +223,7 @@ class ActiveRun:
         while not self._closing.wait(TICK_SECONDS):
             self._recorder.fold()
             self.timeline.pauses.merge()
+            self.timeline.watch_tape_length()
             self._listeners.call("on_tick")
             self._writer.write_tables_later()
             self.reschedule()

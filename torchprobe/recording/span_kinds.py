@@ -15,8 +15,9 @@ from threading import get_ident
 from time import perf_counter_ns
 from typing import Any
 
+from torchprobe.common.tape import add_span
 from torchprobe.common.torch_private import never_compiled
-from torchprobe.events import Event, add_span
+from torchprobe.events import Event
 from torchprobe.recording import ranges
 from torchprobe.recording.blocks import Block, Manager
 from torchprobe.recording.pauses import CHECKPOINT
@@ -24,7 +25,6 @@ from torchprobe.recording.ranges import DEFAULT_DOMAIN, Category, Color, Payload
 from torchprobe.recording.state import now
 from torchprobe.recording.timeline import Timeline
 
-_MAX_TAPE = 4096
 RangeCalls = tuple[Callable[[], None], Callable[[], None]]
 
 
@@ -160,50 +160,63 @@ class Phase(Span):
     Hooks that cannot use `with` call `open` and `close`. A step that ends closes the phases that are still open.
     """
 
-    __slots__ = ()
+    __slots__ = ("_end_code",)
+
+    def __init__(self, name: str, domain: str | None, color: Color, category: Category) -> None:
+        super().__init__(name, domain, color, category)
+        self._end_code = (name,)
+
+    def with_payload(self, payload: Payload) -> Span:
+        twin: Any = super().with_payload(payload)
+        twin._end_code = self._end_code
+        return twin  # type: ignore[no-any-return]
 
     @never_compiled
     def open(self) -> None:
         timeline = now.active
-        step = timeline.step
-        if step is None or get_ident() != timeline.thread:
-            _per_thread.phases_outside_steps.append(self.name)
-            self._enter_fully()
+        step: Any = timeline.step
+        if get_ident() != timeline.taping_thread or step is None:
+            self._open_fully()
             return
-        edge = self.name, perf_counter_ns(), None
-        step.tape.append(edge)
-        step.open_phases.append(edge)
-        step.phase = self.name
-        if step.is_observed:
-            timeline.announce_phase(step, self)
+        step.codes += self.name, perf_counter_ns()
+        for listener, hook in step.audience.edges:
+            try:
+                hook(step)
+            except Exception as failure:
+                timeline.listeners.drop(listener, failure)
 
     @never_compiled
     def close(self, kind: object = None, error: object = None, traceback: object = None, then: bool = False) -> None:
         """With `then`, another phase opens at once, so nobody is told of the moment in between."""
         timeline = now.active
-        step = timeline.step
-        if step is None or not step.open_phases or get_ident() != timeline.thread:
-            self._close_outside()
+        step: Any = timeline.step
+        if get_ident() != timeline.taping_thread or step is None or error is not None:
+            self._close_fully(error, then)
             return
-        edges = step.open_phases
-        if edges[-1][0] == self.name:
-            opening = edges.pop()
-        elif opening := next((edge for edge in reversed(edges) if edge[0] == self.name), None):  # type: ignore[assignment]
-            edges.remove(opening)
-        else:
-            self._close_outside()
-            return
-        if error is not None and not isinstance(error, StopIteration):
-            step.failed_phase = step.failed_phase if step.tape[-1][2] and step.failed_phase else self.name
-        step.phase = phase = edges[-1][0] if edges else None
-        step.tape.append((phase, perf_counter_ns(), opening))
-        if step.is_observed:
-            timeline.listeners.span_ended(self.name) if then else timeline.announce_phase(step, None, self.name)
-        if len(step.tape) > _MAX_TAPE:
-            step.shorten_tape()
+        step.codes += self._end_code, perf_counter_ns()
+        for listener, hook in step.audience.edges:
+            try:
+                hook(step)
+            except Exception as failure:
+                timeline.listeners.drop(listener, failure)
 
-    def _close_outside(self) -> None:
-        if _per_thread.phases_outside_steps[-1:] == [self.name]:  # else its step has ended, and has closed it
+    def _open_fully(self) -> None:
+        timeline = now.active
+        if (step := timeline.step) and get_ident() == timeline.thread:
+            timeline.change_phase(step, self, opens=True)
+        else:
+            _per_thread.phases_outside_steps.append(self.name)
+            self._enter_fully()
+
+    def _close_fully(self, error: object, then: bool) -> None:
+        timeline = now.active
+        step = timeline.step if get_ident() == timeline.thread else None
+        if step and any(name == self.name for name, _ in step.open_phases()):
+            if error is not None and not isinstance(error, StopIteration):
+                ends_after_another = type(step.codes[-2]) is not str and len(step.codes) > 2
+                step.failed_phase = step.failed_phase if ends_after_another and step.failed_phase else self.name
+            timeline.change_phase(step, self, opens=False, is_announced=not then)
+        elif _per_thread.phases_outside_steps[-1:] == [self.name]:  # else its step has ended, and has closed it
             _per_thread.phases_outside_steps.pop()
             self._exit_fully(None, None, None)
 

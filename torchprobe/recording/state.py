@@ -36,7 +36,7 @@ class _Now:
     def switch_to(self, timeline: Timeline | None) -> None:
         """Make this the timeline that steps and spans go to, for the calling thread."""
         self._was_marked |= self.active.training_is_marked
-        self.active.thread = None
+        self.active.thread = self.active.taping_thread = None
         self.timeline, self.active = timeline, timeline or _IDLE
         if timeline:
             timeline.thread = get_ident()

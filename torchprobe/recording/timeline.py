@@ -14,14 +14,15 @@ from threading import get_ident
 from time import perf_counter_ns
 from typing import Any, Protocol
 
+from torchprobe.common.tape import PAUSE, RESUME, SpanTotals
 from torchprobe.common.torch_private import frames_compiled, never_compiled
-from torchprobe.events import TRAIN, Edge, Event, SpanTotals, Step
-from torchprobe.recording.dispatch import Audience, Listeners
+from torchprobe.events import TRAIN, Event, Step
+from torchprobe.recording.dispatch import NOBODY, Audience, Listeners
 from torchprobe.recording.pauses import GC, Pause, Pauses
 from torchprobe.recording.ranges import start_range
 
 STEPS_PER_BATCH = 64
-NOBODY = Audience()
+_MAX_TAPE = 8192
 _UNPLANNED = 0, 0, NOBODY
 
 
@@ -32,33 +33,27 @@ class PhaseSpan(Protocol):
 
 
 class OpenStep(Step):
-    """A step with the bookkeeping that listeners have no use for. `Timeline.begin` fills it in."""
+    """A step with the bookkeeping that listeners have no use for."""
 
-    __slots__ = (
-        "audience", "batch_has_tokens", "end_ns", "end_phase_range", "end_step_range", "is_observed", "is_open",
-        "open_phases", "opened_by", "paused_ns", "pauses", "trial",
-    )  # fmt: skip
-
-    parent: OpenStep | None
-    is_open: bool
-    opened_by: object
-    audience: Audience
-    is_observed: bool
-    """Whether a listener or a profiler has to hear of each phase."""
-    open_phases: list[Edge]
-    """The edge at which each began, innermost last."""
-    paused_ns: int
+    parent: OpenStep | None = None
+    opened_by: object = None
+    audience = NOBODY
+    paused_ns = 0
     """The time of nested steps and of the user's listeners. A pause subtracts its start and adds its end."""
-    end_phase_range: Callable[[], None] | None
-    end_step_range: Callable[[], None] | None
-    batch_has_tokens: bool
-    end_ns: int
-    pauses: list[Pause] | None
-    trial: int
+    end_phase_range: Callable[[], None] | None = None
+    end_step_range: Callable[[], None] | None = None
+    batch_has_tokens = False
+    pauses: list[Pause] | None = None
+    trial = 0
+
+    @property
+    def is_open(self) -> bool:
+        return not self.end_ns
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A listener that keeps its steps can still be copied: the copies leave the running Probe behind."""
-        return Step, (self.stage, self.number), (None, {name: getattr(self, name) for name in Step.__slots__})
+        kept = {name: value for name, value in vars(self).items() if name not in vars(OpenStep) or name == "parent"}
+        return Step, (self.stage, self.number), kept
 
 
 class Timeline:
@@ -69,10 +64,12 @@ class Timeline:
         self.step: OpenStep | None = None
         self.thread: int | None = None
         """The thread whose spans are timed. It is None while this is not the running Probe's timeline."""
+        self.taping_thread: int | None = None
+        """The same, while a phase has only to go onto the open step's tape. Otherwise it calls `change_phase`."""
         self.outside_spans: SpanTotals = {}
         self.spans = self.outside_spans
         """Where a span that ends now is counted."""
-        self.emitting = False
+        self.emitting = self._is_watched = False
         self.takes_steps = False
         """True from when the listeners have started until the Probe closes."""
         self.pauses = Pauses()
@@ -81,7 +78,7 @@ class Timeline:
         self.on_facts: Callable[[Step], None] | None = None
         self.on_only_inferring: Callable[[str], None] = lambda stage: None
         """Called with the stage that stands for training in the schedules, when a guess about that changes."""
-        self.batch_size = 1
+        self.batch_size = 0
         """How many finished steps call for `on_batch`. The very first one does, so that the run appears at once."""
         self.trial = self.open_checkpoints = 0
         self._model: weakref.ref[object] | None = None
@@ -91,18 +88,22 @@ class Timeline:
         self.delegated = False
         """The steps run in child processes, so having none here is no fault."""
         self.idle_since_ns = perf_counter_ns()
-        self.gap_ns = self.probe_ns = 0
+        """Where the gap before the next step begins."""
+        self.probe_ns = 0
         """What the next row will carry."""
         self._events: dict[str, int] = {}
         self._frames_compiled = frames_compiled()
         self._phase_spans: dict[str, PhaseSpan] = {}
-        self._reported: tuple[int, list[tuple[Any, int]]] | None = None
+        self._reported: tuple[int, list[tuple[Any, int]], int] | None = None
 
     def set_emitting(self, emitting: bool) -> None:
-        self.emitting = emitting
-        step = self.step
-        while step:
-            step.is_observed, step = True, step.parent
+        self.emitting, self.taping_thread = emitting, None
+        self._is_watched = emitting or self.listeners.want_spans
+
+    def watch_tape_length(self) -> None:
+        """Any thread may call this. The training thread then shortens a long tape at its next change of phase."""
+        if (step := self.step) and len(step.codes) > _MAX_TAPE:
+            self.taping_thread = None
 
     def steps_run(self) -> dict[str, range]:
         return {stage: range(first, self.next_numbers[stage]) for stage, first in self.first_numbers.items()}
@@ -117,84 +118,91 @@ class Timeline:
     def begin(self, stage: str, number: int | None = None, by: object = None, guessed: bool = False) -> OpenStep | None:
         """Open a step. Returns None if it joins one that is open, or if another thread has one open."""
         thread = get_ident()
-        if not guessed:
-            if self.stop_guessing and (thread == self.thread or not self.training_is_marked):
-                self.end_guessed_steps()
-            if stage == TRAIN:
-                self.training_is_marked = True
+        if not (guessed or (self.training_is_marked and not self.stop_guessing)):
+            self.end_guessed_steps()
+            self.training_is_marked |= stage == TRAIN
         parent = self.step
-        if self.thread is None or not self.takes_steps or (parent and (thread != self.thread or self.find(stage))):
+        if not (self.takes_steps and self.thread) or (parent and (thread != self.thread or self.find(stage))):
             return None
         if number is None:
             number = self.next_numbers.get(stage, 0)
-        called_ns = perf_counter_ns()
-        listeners = self.listeners
-        first, due, audience = listeners.plans.get(stage, _UNPLANNED)
+        step = OpenStep(stage, number)
+        step.opened_by, step.start_ns = by, perf_counter_ns()
+        first, due, audience = self.listeners.plans.get(stage, _UNPLANNED)
         if not first <= number < due:
-            audience = listeners.audience_of(stage, number)
-        step = OpenStep(stage, number, parent)
-        step.is_open, step.opened_by, step.audience = True, by, audience
-        step.is_observed = audience.hears_phases or self.emitting or listeners.want_spans
-        step.open_phases, step.paused_ns, step.start_ns = [], 0, called_ns
-        step.end_phase_range = step.end_step_range = step.pauses = None
+            audience = self.listeners.audience_of(stage, number)
         if self.step is not parent:  # another thread came first; from here to the next call, none can
             return None
-        self.step, self.thread, self.spans, self._reported = step, thread, step.other_spans, None
+        self.step = step
+        self.thread = self.taping_thread = thread
+        self.spans = step.other_spans
         if parent:
-            parent.paused_ns -= called_ns
-            parent.tape.append((None, called_ns, ()))
+            step.parent = parent
+            parent.paused_ns -= step.start_ns
+            self._record(parent, PAUSE, step.start_ns)
             self._end_phase_range(parent)
         else:
-            step.gap_ns, self.gap_ns = self.gap_ns + called_ns - self.idle_since_ns, 0
+            step.gap_ns = step.start_ns - self.idle_since_ns
             if self._events:
                 step.events, self._events = self._events, {}
-        if audience.starts or self.emitting:
-            try:
-                listeners.call_each(audience.starts, step)
-            finally:
-                if self.emitting:
-                    step.end_step_range = start_range(stage, "step", payload=number)
-                step.start_ns = perf_counter_ns()
-                self.probe_ns += step.start_ns - called_ns
+        if audience is not NOBODY or self._is_watched:
+            self._announce_start(step, audience)
         return step
+
+    def _announce_start(self, step: OpenStep, audience: Audience) -> None:
+        step.audience, called_ns = audience, step.start_ns
+        try:
+            for listener, hook in audience.starts:
+                try:
+                    hook(step)
+                except Exception as error:
+                    self.listeners.drop(listener, error)
+        finally:
+            if self._is_watched or audience.phases:
+                self.taping_thread = None
+                if self.emitting:
+                    step.end_step_range = start_range(step.stage, "step", payload=step.number)
+            step.start_ns = perf_counter_ns()
+            self.probe_ns += step.start_ns - called_ns
 
     @never_compiled
     def end(self, step: OpenStep | None, empty: bool = False, next_follows: bool = False) -> None:
         """Close `step`, and any steps and phases that are open inside it."""
-        if step is None or not step.is_open:
+        if step is None:
             return
-        step.is_open = False
-        while self.step is not step and self.step and self.step.is_open:
-            self.end(self.step)
-        step.end_ns = idle_ns = perf_counter_ns()
-        while step.open_phases:
-            opening = step.open_phases.pop()
-            step.tape.append((None, idle_ns, opening))
-            self.listeners.span_ended(opening[0] or "")
-        step.duration_ns = idle_ns - step.start_ns - step.paused_ns
-        step.phase, step.next_follows, step.trial = None, next_follows, self.trial
-        if step.is_observed:
-            self._end_phase_range(step)
-            if step.end_step_range:
-                step.end_step_range()
-        self.step = parent = step.parent
-        self.spans = parent.other_spans if parent else self.outside_spans
+        while (inner := self.step) is not step and inner and not (inner.end_ns or step.end_ns):
+            self.end(inner)
+        end_ns = perf_counter_ns()
+        if step.end_ns:  # from here to the next call, no other thread can end it too
+            return
+        step.end_ns = self.idle_since_ns = end_ns
+        self.step, self.taping_thread, self.spans = step.parent, None, self.outside_spans
+        step.duration_ns = end_ns - step.start_ns - step.paused_ns
+        if self._is_watched or step.end_step_range or step.end_phase_range:
+            self._end_ranges(step)
         if empty:
             self._give_back(step)
         else:
-            if step.stage not in self.first_numbers:
-                self.first_numbers[step.stage] = step.number
             self.next_numbers[step.stage] = step.number + 1
-            step.probe_ns, self.probe_ns = self.probe_ns, 0
-            if parent:
-                self.note(Event.NESTED)
+            if self.probe_ns:
+                step.probe_ns, self.probe_ns = self.probe_ns, 0
+            if self.trial or step.stage not in self.first_numbers:
+                self.first_numbers.setdefault(step.stage, step.number)
+                step.trial = self.trial
             if self.pauses.waiting or frames_compiled() != self._frames_compiled:
                 self._add_interruptions(step)
-        self.idle_since_ns = idle_ns
-        if step.audience.ends or parent or len(self.finished) + 1 >= self.batch_size:
+        if step.audience is not NOBODY or step.parent or empty or len(self.finished) >= self.batch_size:
+            step.next_follows = next_follows
             self._hand_over(step)
-        elif not empty:
+        else:
             self.finished.append(step)
+
+    def _end_ranges(self, step: OpenStep) -> None:
+        for name, _ in reversed(step.open_phases()):
+            self.listeners.span_ended(name)
+        self._end_phase_range(step)
+        if step.end_step_range:
+            step.end_step_range()
 
     def _give_back(self, step: OpenStep) -> None:
         """The time and the events of an empty step go to what surrounds it."""
@@ -202,7 +210,6 @@ class Timeline:
         if step.parent:
             step.parent.paused_ns -= step.duration_ns
         else:
-            self.gap_ns += step.gap_ns + step.duration_ns
             self._events = step.events
 
     def _add_interruptions(self, step: OpenStep) -> None:
@@ -214,22 +221,33 @@ class Timeline:
             self._frames_compiled = compiled
 
     def _hand_over(self, step: OpenStep) -> None:
+        parent = step.parent
+        if parent:
+            self.spans = parent.other_spans
+            if not step.empty:
+                self.note(Event.NESTED)
         try:
-            self.listeners.call_each(step.audience.ends, step)
+            for listener, hook in step.audience.ends:
+                try:
+                    hook(step)
+                except Exception as error:
+                    self.listeners.drop(listener, error)
         finally:
             if not step.empty:
-                if step.facts and self.on_facts:
+                if self.on_facts and step.facts:
                     self.on_facts(step)
                 self.finished.append(step)
-            if len(self.finished) >= self.batch_size:
+            if len(self.finished) > self.batch_size:
                 self.batch_size = STEPS_PER_BATCH
                 self.on_batch()
-            self.idle_since_ns = idle_ns = perf_counter_ns()
+            idle_ns = perf_counter_ns()
             self.probe_ns += idle_ns - step.end_ns
-            if parent := step.parent:
+            # An empty step's time counts towards the gap before the next.
+            self.idle_since_ns = idle_ns - (step.gap_ns + step.duration_ns) * step.empty
+            if parent:
                 parent.paused_ns += idle_ns
-                parent.tape.append((parent.phase, idle_ns, None))
-                self.announce_phase(parent)
+                self._record(parent, RESUME, idle_ns)
+                self._announce_phase(parent)
 
     def note_model(self, model: object) -> None:
         """Say which model trains from now on. Another one than before begins a new trial, as in a sweep."""
@@ -241,30 +259,38 @@ class Timeline:
         """Give an open step to another stage, since a guess about it has proved wrong."""
         step.stage, step.number = stage, self.next_numbers.get(stage, 0)
 
-    def announce_phase(self, step: OpenStep, started: PhaseSpan | None = None, ended: str | None = None) -> None:
-        """Tell the profiler and the listeners that `step.phase` has changed."""
-        listeners, audience, phase = self.listeners, step.audience, step.phase
-        if self.emitting or step.end_phase_range:
-            self._end_phase_range(step)
-            if started:
-                self._phase_spans[started.name] = started
-            if self.emitting and phase in self._phase_spans:
-                step.end_phase_range = self._phase_spans[phase].start_range(step.stage)
-        if listeners.want_spans:
-            listeners.span_started(started) if started else listeners.span_ended(ended or "")
-        if audience.users_phases:
-            listeners.call_each(audience.pauses, step)
-            paused_ns = perf_counter_ns()
-            listeners.call_each(audience.users_phases, step, phase)
-            resumed_ns = perf_counter_ns()
-            step.tape += (None, paused_ns, None), (phase, resumed_ns, None)
+    def _record(self, step: OpenStep, code: object, clock_ns: int) -> None:
+        step.codes += code, clock_ns
+        self.listeners.call_each(step.audience.edges, step)
+
+    def change_phase(self, step: OpenStep, phase: PhaseSpan, opens: bool, is_announced: bool = True) -> None:
+        """The full way to open or close a phase, for a step that a listener or a profiler is watching."""
+        if len(step.codes) > _MAX_TAPE:
+            step.shorten_tape()
+        self._record(step, phase.name if opens else (phase.name,), perf_counter_ns())
+        if opens:
+            self._phase_spans[phase.name] = phase
+            self.listeners.span_started(phase)
+        else:
+            self.listeners.span_ended(phase.name)
+        if is_announced:
+            self._announce_phase(step)
+
+    def _announce_phase(self, step: OpenStep) -> None:
+        audience, phase = step.audience, step.phase
+        self._end_phase_range(step)
+        if self.emitting and phase in self._phase_spans:
+            step.end_phase_range = self._phase_spans[phase].start_range(step.stage)
+        if audience.is_users:
+            self._record(step, PAUSE, paused_ns := perf_counter_ns())
+            self.listeners.call_each(audience.phases, step, phase)
+            self._record(step, RESUME, resumed_ns := perf_counter_ns())
             step.paused_ns += resumed_ns - paused_ns
             self.probe_ns += resumed_ns - paused_ns
-        for listener, hook in audience.phases:
-            try:
-                hook(step, phase)
-            except Exception as error:
-                listeners.drop(listener, error)
+        else:
+            self.listeners.call_each(audience.phases, step, phase)
+        if not (self._is_watched or audience.phases or step.end_phase_range):
+            self.taping_thread = self.thread
 
     @staticmethod
     def _end_phase_range(step: OpenStep) -> None:
@@ -285,11 +311,11 @@ class Timeline:
 
     def forget_steps(self) -> None:
         """In a forked child, where the open steps and the listeners are the parent's."""
-        self.thread = self.stop_guessing = None
+        self.thread = self.taping_thread = self.stop_guessing = None
         self.listeners.call("on_fork")
         self.listeners.remove_all()
         while self.step:
-            self.step.is_open, self.step = False, self.step.parent
+            self.step.end_ns, self.step = perf_counter_ns(), self.step.parent
 
     def report(self, error: BaseException) -> None:
         """Tell the listeners of an exception, once however many steps it leaves."""
@@ -297,8 +323,11 @@ class Timeline:
             return
         # Keeping the exception would keep its frames' tensors alive. A new one may get its id, but not its path too.
         path = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)][::-1]
-        earlier, self._reported = self._reported, (id(error), path)
-        if not (earlier and earlier[0] == id(error) and path[: len(earlier[1])] == earlier[1]):
+        earlier, self._reported = self._reported, (id(error), path, perf_counter_ns())
+        is_in_a_later_step = earlier and self.step and self.step.start_ns > earlier[2]
+        if not (
+            earlier and earlier[0] == id(error) and not is_in_a_later_step and path[: len(earlier[1])] == earlier[1]
+        ):
             self.note(Event.ERROR)
             self.listeners.call("on_error", error)
 
