@@ -66,7 +66,7 @@ class HookedSteps(Handle):
         """End the phase that the last call began, and begin this one, such as `tp.span("backward")`."""
         step = self.timeline.step
         last = self._phase if step is self._phase_step else None
-        if last is phase or step is None or self.timeline is not now.timeline:
+        if (last and last.name) == (phase and phase.name) or step is None or self.timeline is not now.timeline:
             return
         if last:
             last.close(None, None, None, phase is not None)

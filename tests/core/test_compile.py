@@ -57,19 +57,21 @@ def test_every_block_compiles_whole_and_once():
 
 
 @pytest.mark.parametrize("name", ["forward", "mine"])
-def test_a_block_kept_in_a_variable_compiles_whole_and_once(name):
+def test_a_block_kept_in_a_variable_adds_no_graph_break_and_no_recompilation(name):
     kept, step, graphs = tp.span(name), tp.step(), Graphs()
 
     def function(x):
         with step, kept:
-            return x.sin()
+            x = x.sin()
+            torch._dynamo.graph_break()
+            return x.cos()
 
-    compiled = torch.compile(function, backend=graphs, fullgraph=True)
+    compiled = torch.compile(function, backend=graphs)
     compiled(torch.ones(2))
     with tp.Probe() as probe:
         for _ in probe.steps(range(3)):
             compiled(torch.ones(2))
-    assert len(graphs) == 1
+    assert graphs == [["sin"], ["cos"]]
 
 
 def test_many_functions_compile_through_one_decorator():

@@ -3,9 +3,11 @@
 import gc
 import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
+from wrapt import register_post_import_hook
 
 from torchprobe.log import harmless
 
@@ -29,6 +31,21 @@ def never_compiled(function: Function) -> Function:
 def transparent_wrapper(function: Function) -> Function:
     """Keep Dynamo off this function, and leave it free to compile the user's code that the function calls."""
     return _skip_frames(function, callees_too=False)
+
+
+@cache
+def compile_as_nullcontext(kind: type) -> None:
+    """Have Dynamo treat instances of `kind` as it does a `nullcontext`, from whenever the job imports it."""
+
+    def register(dynamo: Any) -> None:
+        def as_nullcontext(builder: Any, _: object) -> Any:
+            builder.install_guards(dynamo.guards.GuardBuilder.TYPE_MATCH)
+            return dynamo.variables.ctx_manager.NullContextVariable(source=builder.source)
+
+        with harmless("hiding from torch.compile"):
+            sys.modules["torch._dynamo.variables.builder"].VariableBuilder._type_dispatch()[kind] = as_nullcontext
+
+    register_post_import_hook(register, "torch._dynamo")
 
 
 def keep_optimizer_hooks_eager() -> None:

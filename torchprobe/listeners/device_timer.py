@@ -101,12 +101,21 @@ class DeviceTimer(Listener):
     def _record(self) -> torch.cuda.Event | None:
         """None, and the open steps are given up, during graph capture or when the GPU is too far behind."""
         if is_capturing_graph() or not (self._pool or self._refill_pool()):
-            self._events_made -= sum(len(timing.events) for timing in self._open.values())
-            self._open.clear()
+            self._give_up_open_steps()
             return None
         event = self._pool.pop()
         record_event(event, self._stream)
         return event
+
+    def _give_up_open_steps(self) -> None:
+        while self._open:
+            events = self._open.popitem()[1].events
+            for lender in reversed(self._ended):
+                if lender.events[-1] is events[0]:  # it has still to be read
+                    lender.lends_last_event = False
+                    del events[0]
+                    break
+            self._pool += events
 
     def _refill_pool(self) -> bool:
         if self._events_made < _MAX_EVENTS:

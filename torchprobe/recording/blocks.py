@@ -11,27 +11,24 @@ from typing import Any, TypeVar, cast
 
 from torch.compiler import is_dynamo_compiling
 
-from torchprobe.common.torch_private import transparent_wrapper
+from torchprobe.common.torch_private import compile_as_nullcontext, transparent_wrapper
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Manager = AbstractContextManager[Any]
 
 
-_NULLCONTEXT: Any = nullcontext
-
-
-class Block(_NULLCONTEXT):
+class Block:
     """A subclass defines a re-entrant `__enter__` and `__exit__`, each marked `never_compiled`.
 
-    `nullcontext` is the only context manager that leaves a compiled graph exactly as it was. So Dynamo takes a block
-    that was made earlier for one, and a block's factory function returns one while Dynamo traces.
+    `nullcontext` is the only context manager that leaves a compiled graph exactly as it was. So a block's factory
+    function returns one while Dynamo traces, and Dynamo is told to take a block that was made earlier for one.
     """
 
     __slots__ = ()
-    enter_result = None
 
-    def __init__(self) -> None:
-        pass
+    def __new__(cls, *_: Any) -> Any:
+        compile_as_nullcontext(cls)
+        return object.__new__(cls)
 
     def __enter__(self) -> Any:
         raise NotImplementedError

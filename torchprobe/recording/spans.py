@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, cast, overload
+from typing import Any, overload
 
 from torch.compiler import is_dynamo_compiling
 
@@ -45,7 +45,14 @@ def _make(name: object, domain: object, color: Color, category: Category) -> Spa
     return made
 
 
-DATA, FORWARD, BACKWARD, OPTIMIZER = (cast(Phase, _make(name, None, None, None)) for name in PHASES)
+def _own_phase(name: str) -> Phase:
+    """Our own hooks use these outside compiled code only, so making them on import has no need to tell Dynamo."""
+    phase = object.__new__(Phase)
+    Phase.__init__(phase, name, None, None, None)
+    return phase
+
+
+DATA, FORWARD, BACKWARD, OPTIMIZER = map(_own_phase, PHASES)
 
 
 @overload
