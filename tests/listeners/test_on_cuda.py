@@ -49,9 +49,11 @@ def test_a_host_far_ahead_of_the_device_has_a_bounded_backlog_and_loses_no_step(
     """
     created, *syncs = printed(source)
     assert created <= 4100 and syncs == [0, 0, 0] and len(rows("run")) == 20_000
-    # Each step that fitted into the backlog has its device row, and the first holds none of the earlier work.
+    # Each step that fits the backlog, at six events at most, has its device row. The first has no earlier work.
     timed = rows("run", "device")
-    assert [row["step"] for row in timed[:1000]] == list(range(1000)) and sum(timed[0]["device_ns"].values()) < 1e9
+    assert [row["step"] for row in timed[: 4096 // 6]] == list(range(4096 // 6)) and sum(
+        timed[0]["device_ns"].values()
+    ) < 1e9
 
 
 @pytest.mark.simulator

@@ -9,7 +9,6 @@ import torch
 from torchprobe.common.patches import Handle
 from torchprobe.events import Run, Step
 from torchprobe.log import warn_once
-from torchprobe.nsight import booking
 from torchprobe.nsight.booking import wait_for_reports
 from torchprobe.nsight.session import current_session
 from torchprobe.nsight.window import window as nsight_window
@@ -66,5 +65,4 @@ class CaptureWindows(WindowListener):
     def on_close(self) -> None:
         super().on_close()
         now.mutes -= self._muting
-        booking.wait_for_reports()
         wait_for_reports()

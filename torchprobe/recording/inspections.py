@@ -38,7 +38,7 @@ class Inspections:
             wanted = self._chosen.wants(Step(stage, number))
             return inspectors if wanted else (), self._chosen.next_step(stage, number + 1)
         self._sharers = len(inspectors)
-        for inspector in inspectors:
+        for inspector in sorted(inspectors, key=lambda one: one.early_inspections):  # the modest ones first
             if self._turns_taken[id(inspector), stage] < inspector.early_inspections:
                 return (inspector,), number + 1
         first = min(inspectors, key=lambda inspector: self._ready_ns[id(inspector)])

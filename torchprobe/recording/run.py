@@ -12,12 +12,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
 from torchprobe.common import cuda_start
 from torchprobe.common.allocator_totals import allocator_totals
 from torchprobe.common.patches import Handle
+from torchprobe.common.processes import process_start_us
 from torchprobe.common.threads import start_thread
 from torchprobe.common.version import __version__
 from torchprobe.events import Listener, Step
@@ -146,8 +146,6 @@ class ActiveRun:
 
     def _identify(self) -> tuple[Path, dict[str, Any]]:
         self._rank = self._rank or ranks.current_rank()
-        # The kernel counts a process's start from boot, and psutil's time of boot is whole seconds only.
-        age = time.clock_gettime(time.CLOCK_BOOTTIME) - (psutil.Process().create_time() - psutil.boot_time())
         versions = {"torchprobe": __version__, "torch": str(torch.__version__), "python": platform.python_version()}
         return self.directory / f"rank{self.rank}", {
             "rank": self.rank,
@@ -156,7 +154,7 @@ class ActiveRun:
             "pid": os.getpid(),
             "job": ranks.job_id(),
             "start_us": self._start_us,
-            "process_start_us": min(int((time.time() - age) * 1e6), self._start_us),
+            "process_start_us": min(process_start_us(), self._start_us),
             "versions": versions,
             "device": self._gpu and self._gpu.name,
             "device_bytes": self._gpu and self._gpu.total_memory,
