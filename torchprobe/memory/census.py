@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from torchprobe.analysis.snapshot.layout import THREADS_WITH_WORKSPACES, WORKSPACE_SIZES
 from torchprobe.common.frames import LIBRARY, RUNTIME, USER
 from torchprobe.rundir.memory_records import (
     ACTIVATIONS,
@@ -133,7 +134,8 @@ class CensusTaker:
         walk, census = self._walk, self._census
         found = [tensor for keepers in tiers for keeper in keepers for tensor in keeper.tensors.values()]
         parameters = [tensor for tensor in found if is_a(tensor, nn.Parameter)]
-        buffers, states = [], {}
+        buffers = []
+        states: dict[int, int] = {}
         for module in walk.modules:
             attributes = walk.attributes(module)
             parameters += tensors_in([tensor for _, tensor in members_of(attributes, "_parameters")])
@@ -185,7 +187,7 @@ class CensusTaker:
 
     def _saved_for(self, held: list[Any], is_stale: bool) -> set[int]:
         """The blocks that the graphs of these tensors keep, and that no graph before them did."""
-        blocks = set()
+        blocks: set[int] = set()
         with_graph = [tensor for tensor in held if tensors.gradient_function(tensor) is not None]
         for node in tensors.graph_nodes(list(map(tensors.gradient_function, with_graph)), self._nodes):
             if time.monotonic() > self._deadline:
@@ -246,8 +248,9 @@ class CensusTaker:
         return [at for at, _ in self._blocks_of(tensor) if at not in self._owned and at not in self._roles]
 
     def _much_is_unexplained(self) -> bool:
-        explained = self._bytes(self._owned | self._roles.keys())
-        return explained < (1 - _NOTABLE_SHARE) * sum(self._sizes.values()) and time.monotonic() < self._deadline
+        sizes = [size for at, size in self._sizes.items() if at not in self._owned and at not in self._roles]
+        unexplained = sum(sizes) - sum([size for size in sizes if size in WORKSPACE_SIZES][:THREADS_WITH_WORKSPACES])
+        return unexplained > _NOTABLE_SHARE * sum(self._sizes.values()) and time.monotonic() < self._deadline
 
     def _bytes(self, addresses: Iterable[int]) -> int:
         return sum(self._sizes[address] for address in addresses)

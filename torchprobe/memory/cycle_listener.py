@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from torchprobe.common.units import format_bytes
-from torchprobe.events import Listener, Run, Step
+from torchprobe.events import Event, Listener, Run, Step
 from torchprobe.log import say
 from torchprobe.memory.cycles import Cycle, tensor_cycles
 from torchprobe.rundir.files import safe_name
@@ -34,7 +34,7 @@ class CycleFinder(Listener):
         self._steps[step.stage] += 1
         if not self._checked and (count < _FIRST_STEPS or not count % _STEPS_BETWEEN_CHECKS):
             self._checked = step
-            step.events["window"] = 1
+            step.events[Event.WINDOW] = 1
             self._keep_garbage()
 
     def on_step_end(self, step: Step) -> None:
@@ -75,7 +75,7 @@ class CycleFinder(Listener):
             "  Try      Delete one reference in the cycle when you are done with it, or make it a weakref."
         )
         say(text)
-        self._run.save(
+        self._run.save_later(
             f"cycle-{safe_name(when.replace(' ', '-'))}.txt",
             partial(Path.write_text, data=f"{text}\n", encoding="utf-8"),
         )

@@ -1,6 +1,7 @@
 """GPU memory in the steps' rows, scheduled snapshots, the early warning, and snapshots when memory runs out."""
 
 import sys
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from math import prod
 from pathlib import Path
@@ -23,6 +24,7 @@ from .oom import OomDestination, ooms
 from .risk import ReadingPace, Risk
 
 _STEPS_READ_AFTER_RETRY = 10
+_FAILED_STEPS_KEPT = 256
 
 
 class _RunFolder(OomDestination):
@@ -65,6 +67,8 @@ class MemoryWatcher(Listener):
         self._inspector: MemoryInspector | None = None
         self._unheard_step: Step | None = None
         """The step in the middle of which CUDA started."""
+        self._failed_steps: deque[tuple[str, int]] = deque(maxlen=_FAILED_STEPS_KEPT)
+        """Those in which memory ran out, so that their batches are not taken to have fitted."""
         self._totals: AllocatorTotals | None = None
         self._numbers: dict[str, int] = {}
         """The number of each stage's next step, when the totals were last read."""
@@ -118,9 +122,10 @@ class MemoryWatcher(Listener):
 
     def on_steps(self, steps: Sequence[Step]) -> None:
         if self._inspector:
-            fitted = {(step.stage, step.batch_shapes) for step in steps if Event.ERROR not in step.events}
-            for stage, shapes in fitted:
-                if shapes and not self._ran_out:
+            failed = set(self._failed_steps.copy())
+            fitted = [step for step in steps if (step.stage, step.number) not in failed] if failed else steps
+            for stage, shapes in {(step.stage, step.batch_shapes) for step in fitted}:
+                if shapes:
                     self._journal.stages[stage].note_largest(max(shapes, key=prod))
             self._inspector.write_limits()
 
@@ -139,6 +144,8 @@ class MemoryWatcher(Listener):
 
     def _after_failure(self) -> None:
         self._ran_out = True
+        if step := self._run.step:
+            self._failed_steps.append((step.stage, step.number))
         self._risk.record_for()
         history.want(self, self._settings)
         self._run.reschedule()

@@ -21,7 +21,6 @@ needs_gradient = _BASE.requires_grad.__get__
 shape_of = _BASE.shape.__get__
 dtype_of = _BASE.dtype.__get__
 _address_of, _bytes_of, _is_on_gpu = _BASE.data_ptr, _BASE.nbytes.__get__, _BASE.is_cuda.__get__
-_ACCUMULATOR = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
 
 
 def overrides_off() -> AbstractContextManager[Any]:
@@ -63,7 +62,7 @@ def inputs_of(node: Any) -> list[Any]:
 
 def leaf_of(node: Any) -> Any:
     """The tensor whose gradient the node accumulates, or None."""
-    return node.variable if type(node) is _ACCUMULATOR else None
+    return node.variable if type(node).__name__ == "AccumulateGrad" else None
 
 
 def casts_precision(node: Any) -> bool:
@@ -86,7 +85,8 @@ def output_dtype(node: Any) -> torch.dtype:
 
 def saved_by(node: Any) -> Iterator[tuple[str, Any]]:
     """What a node has saved for backward, by the argument's name. Nothing is unpacked, since that runs hooks."""
-    for name in _saved_names(type(node)):
+    kind: type = type(node)
+    for name in _saved_names(kind):
         try:
             saved = getattr(node, name)
         except RuntimeError as error:  # a backward pass has freed them

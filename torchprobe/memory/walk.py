@@ -36,7 +36,7 @@ _MAX_ITEMS = 200_000
 _MAX_NAME_LENGTH = 200
 _SEQUENCES = (list, tuple, deque, set, frozenset)
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-_module_members = ModuleType.__dict__["__dict__"].__get__
+_module_members = class_members(ModuleType)["__dict__"].__get__
 
 
 @dataclass(eq=False)

@@ -18,11 +18,9 @@ from torchprobe.rundir.memory_records import (
 )
 
 from .history import History
-from .layout import WORKSPACE_SIZES, Block, Layout
+from .layout import THREADS_WITH_WORKSPACES, WORKSPACE_SIZES, Block, Layout
 from .stacks import BACKWARD, FORWARD, OPTIMIZER, SETUP
 from .steps import TraceSteps
-
-_THREADS_WITH_WORKSPACES = 2
 
 
 def assign_roles(layout: Layout, census: Census) -> None:
@@ -39,7 +37,7 @@ def set_workspaces_aside(history: History, census: Census) -> None:
     referred = {address for reference in census.references for address in reference.blocks}
     found = [block for block in history.blocks if block.requested in sizes and block.freed is None]
     found = [block for block in found if not (block.has_role or block.address in referred)]
-    for block in found[:_THREADS_WITH_WORKSPACES]:
+    for block in found[:THREADS_WITH_WORKSPACES]:
         block.category, block.has_role = OTHER, True
 
 

@@ -20,6 +20,8 @@ _SMALLEST_BLOCK_WITH_OWN_SEGMENT = 10 << 20
 
 WORKSPACE_SIZES = (8_519_680, 32 << 20)
 """What PyTorch gives cuBLAS to work in: before Hopper GPUs, and from them on."""
+THREADS_WITH_WORKSPACES = 2
+"""The training thread and the autograd thread."""
 
 
 def block_size(requested: int) -> int:

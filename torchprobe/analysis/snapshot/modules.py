@@ -43,7 +43,8 @@ class ModuleNames:
                 calls[-1].append(frame)
         current = [-1]
         for callers, frames in pairwise(calls):
-            level, matching = current, []
+            level = current
+            matching: list[int] = []
             while level and not matching:
                 level = [child for parent in level for child in self._children[parent]]
                 matching = [index for index in level if _runs_in(self._entries[index], frames)]
