@@ -2,6 +2,7 @@
 
 import os
 import platform
+import time
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -28,3 +29,10 @@ def sight(pid: int) -> Sighting | None:
     except (FileNotFoundError, ProcessLookupError):
         return None
     return None if fields[0] in b"ZX" else Sighting(int(fields[_START_TICKS_FIELD]), fields[0] in b"Tt")
+
+
+def process_start_us() -> int:
+    """When this process started, since 1970. The kernel counts it from boot."""
+    itself = sight(os.getpid())
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - itself.start_ticks / os.sysconf("SC_CLK_TCK") if itself else 0
+    return int((time.time() - max(age, 0)) * 1e6)
