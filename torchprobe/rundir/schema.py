@@ -48,6 +48,8 @@ class LoaderSettings(Struct, gc=False):
 
 
 class StepRow(Record, gc=False):
+    """The reader takes the fields between `stage` and `host_ns` as one block, of at most 15 numbers."""
+
     stage: str
     step: float
     start_us: float

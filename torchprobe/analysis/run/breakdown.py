@@ -9,7 +9,7 @@ import numpy as np
 from torchprobe.common.frames import USER, Frame
 
 from .account import Account
-from .columns import COUNTS
+from .columns import COUNTS, Array
 from .gpu_waits import GpuUse
 from .ledger import ENTRY_OF_PART
 from .line_times import StackTime, top_place
@@ -96,7 +96,7 @@ def _per_step(account: Account) -> dict[str, Any]:
     return {"steps": ledger.steps, "ms": dict(ms)} | {name: count for name, count in counts.items() if count}
 
 
-def _sum_without_stall(times: Any) -> float:
+def _sum_without_stall(times: Array) -> float:
     """The longest counts as the second longest."""
     if len(times) < 2:
         return 0.0

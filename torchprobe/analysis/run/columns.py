@@ -36,7 +36,7 @@ MAX_TRIALS = 200
 """Later trials of a sweep are reported together."""
 
 _MAX_STEP = 2**53
-_NUMBERS = ("step", "start_us", "duration_ns", "gap_ns", "probe_ns", "trial", *COUNTS, *MEMORY)
+_NUMBER_FIELDS = slice(StepRow.__struct_fields__.index("step"), StepRow.__struct_fields__.index("host_ns"))
 
 
 @dataclass
@@ -93,7 +93,7 @@ def step_batch(replaced: dict[tuple[str, int], Array], rows: list[StepRow]) -> t
     """The number of rows, and their columns by stage and trial. `replaced` has the step numbers to leave out."""
     parts = []
     for stage, lines, own in _by_stage(rows):
-        columns = _columns(own, _NUMBERS)
+        columns = _columns([astuple(row)[_NUMBER_FIELDS] for row in own], StepRow.__struct_fields__[_NUMBER_FIELDS])
         if columns["step"].max() > _MAX_STEP:
             raise OverflowError("step")
         columns |= _nested(own, "host_ns") | _nested(own, "events") | _pauses([row.pauses_ns for row in own])
@@ -118,7 +118,7 @@ def _stage_rows(stage: str, trial: int, columns: Columns, rows: list[StepRow]) -
 
 def device_batch(rows: list[DeviceRow]) -> dict[str, Columns]:
     return {
-        stage: _columns(own, ("step",)) | _nested(own, "device_ns") | _nested(own, "queue_ns")
+        stage: _columns([(row.step,) for row in own], ("step",)) | _nested(own, "device_ns") | _nested(own, "queue_ns")
         for stage, _, own in _by_stage(rows)
     }
 
@@ -185,7 +185,7 @@ def _nested(rows: list[Any], key: str) -> Columns:
     if (first := next(filter(None, inner), None)) is None:
         return {}
     blank = type(first)()
-    columns = _columns([row or blank for row in inner], first.__struct_fields__)
+    columns = _columns([astuple(row or blank) for row in inner], first.__struct_fields__)
     return {f"{key}.{name}": column for name, column in columns.items()}
 
 
@@ -199,11 +199,9 @@ def _pauses(by_row: list[Pauses | None]) -> Columns:
     return dict(columns)
 
 
-def _columns(rows: list[Any], names: tuple[str, ...]) -> Columns:
-    """A column for each of `names` that any row has. They are fields that follow each other in the rows' type."""
-    first = rows[0].__struct_fields__.index(names[0])
-    fields = slice(first, first + len(names))
-    table = _floats([astuple(row)[fields] for row in rows], len(names))
+def _columns(tuples: list[Any], names: tuple[str, ...]) -> Columns:
+    """A column for each of `names` that is a number in any of the tuples."""
+    table = _floats(tuples, len(names))
     absent = np.asarray(np.isnan(table).all(axis=1))
     return {name: table[at].copy() for at, name in enumerate(names) if not absent[at]}
 

@@ -15,6 +15,7 @@ from .places import Place
 from .timing import BLOCKS, blocks, thinned
 
 MIN_STEPS = 4 * BLOCKS
+_STEPS_A_LEVEL = 500
 _MIN_RISE = 0.2
 """Of the mean rise from one stretch of steps to the next. One jump is a change of pace, and no drift."""
 _MIN_FACTOR = 1.5
@@ -28,7 +29,7 @@ def find_drift(account: Account) -> list[Finding]:
             if len(rows := rows[~timing.warm_up[rows]]) < MIN_STEPS:
                 continue
             stretches = blocks(rows)
-            levels = np.array([np.median(timing.work[:, thinned(own)], axis=1) for own in stretches]).T
+            levels = np.array([np.median(timing.work[:, thinned(own, _STEPS_A_LEVEL)], axis=1) for own in stretches]).T
             for part in BLAME_ORDER:
                 ms = float((levels[part] - levels[part, 0]).mean()) * len(rows)
                 if _drifts(levels, part) and account.is_large(ms):

@@ -20,14 +20,14 @@ def rank_figures(timing: Timing, about: Row, rank: int) -> Figures:
     steps, steady = timing.steps, timing.steady
     past_warm_up = timing.timed & ~timing.warm_up & ~steps.had("window") & ~steps.had("watched")
     times = timing.total[past_warm_up | steady]
-    pace = timing.pace
+    pace, sample = timing.pace, timing.sample
     percentiles = np.quantile(times, (0.5, 0.9, 0.99)).tolist()
     phases = {
         name: {
-            "host_ms": _median(timing.host[part][steady]),
-            "device_ms": _median(timing.elapsed[part][steady]) if timing.on_device else None,
+            "host_ms": _median(timing.host[part][sample]),
+            "device_ms": float(timing.usual[part]) if timing.on_device else None,
             "queue_ms": _queue_ms(timing, name),
-            "fifths_ms": _fifths(timing.elapsed[part][steady]),
+            "fifths_ms": _fifths(timing.elapsed[part][sample]),
         }
         for part, name in enumerate(PARTS)
         if timing.ran(part)
@@ -41,7 +41,7 @@ def rank_figures(timing: Timing, about: Row, rank: int) -> Figures:
         "seconds": float(timing.host.sum()) / 1e3,
         "step_ms": dict(zip(("p50", "p90", "p99"), percentiles, strict=True))
         | {"mean": _median(block_means(pace)), "max": float(times.max())},
-        "fifths_ms": {"median": _fifths(timing.total[steady]), "mean": sorted(block_means(pace).tolist())},
+        "fifths_ms": {"median": _fifths(timing.total[sample]), "mean": sorted(block_means(pace).tolist())},
         "gap": phases.pop(PARTS[GAP]),
         "phases": phases,
         "throughput": _throughput(timing, pace, about["peak_flops"]),
@@ -61,7 +61,9 @@ def _median(values: Array) -> float:
 
 
 def _queue_ms(timing: Timing, phase: str) -> float | None:
-    queued = timing.steps.columns.get(f"queue_ns.{phase}", np.full(len(timing.steps), np.nan))[timing.steady]
+    if (column := timing.steps.columns.get(f"queue_ns.{phase}")) is None:
+        return None
+    queued = column[timing.sample]
     return _median(known) / 1e6 if len(known := queued[~np.isnan(queued)]) else None
 
 

@@ -18,7 +18,7 @@ from .finding import BLAME_ORDER, Finding, finding, phase_of, where
 from .input_bound import worker_place
 from .line_times import top_place
 from .places import Place
-from .timing import Timing, block_means, thinned
+from .timing import Timing, block_means
 
 MIN_EXCESS_MS = 5
 MIN_SHARE = 0.1
@@ -54,8 +54,7 @@ class RankProfile:
 
 def rank_profile(timing: Timing, account: Account) -> RankProfile:
     measures = (*timing.elapsed, own_work(timing), timing.total)
-    sample = thinned(np.flatnonzero(timing.steady))
-    profile = np.array([times[sample] for times in measures])
+    profile = np.array([times[timing.sample] for times in measures])
     profile = np.quantile(profile, (0.2, 0.5, 0.8), axis=1).T
     # Workers deliver in bursts, which only means can see.
     profile[DATA] = np.sort(block_means(timing.elapsed[DATA, timing.steady]))[1:4]

@@ -68,9 +68,14 @@ class Timing:
         return part >= OTHER or f"host_ns.{PARTS[part]}" in self.steps.columns
 
     @cached_property
+    def sample(self) -> Array:
+        """The positions, in order, of enough steady steps to take medians from."""
+        return np.sort(thinned(np.flatnonzero(self.steady)))
+
+    @cached_property
     def usual(self) -> Array:
         """The median of each part in the steady state."""
-        return np.asarray(np.median(self.elapsed[:, thinned(np.flatnonzero(self.steady))], axis=1))
+        return np.asarray(np.median(self.elapsed[:, self.sample], axis=1))
 
     @cached_property
     def pace(self) -> Array:
@@ -82,7 +87,7 @@ class Timing:
 def time_steps(steps: StageRows) -> Timing:
     host = np.zeros((len(PARTS), len(steps)))
     for part, phase in enumerate(PHASES):
-        host[part] = steps[f"host_ns.{phase}"] / 1e6
+        np.divide(steps[f"host_ns.{phase}"], 1e6, out=host[part])
     duration = steps["duration_ns"] / 1e6
     host[OTHER] = np.maximum(duration - host.sum(axis=0), 0)
     carries_on = steps["age"] > 0
@@ -143,7 +148,7 @@ def _warm_up(steps: StageRows) -> Array:
 def _stream_time(steps: StageRows, host: Array, timed: Array, away: Array) -> Array:
     elapsed = host.copy()
     for part in range(GAP):
-        np.copyto(elapsed[part], steps[f"device_ns.{PARTS[part]}"] / 1e6, where=timed)
+        np.divide(steps[f"device_ns.{PARTS[part]}"], 1e6, out=elapsed[part], where=timed)
     # No event times the gap, so replay the queue: the GPU idles only once it has worked off what the host is ahead.
     work = elapsed[:GAP].sum(axis=0)
     work[~timed] = np.median(thinned(work[timed]))
@@ -170,8 +175,6 @@ def without_rare_peaks(values: Array) -> Array:
     return np.asarray(np.minimum(values, np.quantile(thinned(values), 0.89, method="lower")))
 
 
-def thinned(values: Array) -> Array:
+def thinned(values: Array, limit: int = MAX_SORTED) -> Array:
     """Enough of `values` to take a median from. They are chosen at random, since a stride could match a rhythm."""
-    return (
-        values if len(values) <= MAX_SORTED else values[np.random.default_rng(0).integers(len(values), size=MAX_SORTED)]
-    )
+    return values if len(values) <= limit else values[np.random.default_rng(0).integers(len(values), size=limit)]
