@@ -76,7 +76,7 @@ def test_imports_point_down(module):
 
 @pytest.mark.parametrize("feature", sorted(FEATURES))
 def test_built_in_listeners_use_only_the_public_api(feature):
-    inner = {f"recording.{name}" for name in ("run", "timeline", "dispatch", "recorder", "inspections")}
+    inner = {f"recording.{name}" for name in ("run", "timeline", "dispatch", "open_step", "recorder", "inspections")}
     for path in (ROOT / "torchprobe" / feature).glob("*.py"):
         assert not inner & set(modules_imported(path)), path
         assert "run.timeline" not in path.read_text(), path

@@ -6,11 +6,12 @@ from typing import Any
 from torchprobe.common.patches import Handle
 from torchprobe.events import TRAIN
 from torchprobe.recording.batches import note_batch, note_epoch_start
+from torchprobe.recording.open_step import OpenStep
 from torchprobe.recording.ranges import start_range
 from torchprobe.recording.span_kinds import Phase, Span
 from torchprobe.recording.spans import DATA, FORWARD
 from torchprobe.recording.state import now
-from torchprobe.recording.timeline import OpenStep, Timeline
+from torchprobe.recording.timeline import Timeline
 
 
 class HookedSteps(Handle):

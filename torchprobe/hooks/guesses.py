@@ -4,7 +4,8 @@ from enum import IntEnum
 
 from torchprobe.events import TRAIN, Event
 from torchprobe.hooks.learners import Model
-from torchprobe.recording.timeline import OpenStep, Timeline
+from torchprobe.recording.open_step import OpenStep
+from torchprobe.recording.timeline import Timeline
 
 
 class State(IntEnum):

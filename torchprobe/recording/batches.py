@@ -10,7 +10,7 @@ from torch.utils import data
 
 from torchprobe.common.torch_private import loader_settings, shape_without_overrides
 from torchprobe.events import Event
-from torchprobe.recording.timeline import OpenStep
+from torchprobe.recording.open_step import OpenStep
 
 TOKENS_KEY = "input_ids"
 _MAX_MEMBERS = 16

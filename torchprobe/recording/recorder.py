@@ -6,8 +6,9 @@ from time import perf_counter_ns
 from typing import Any
 
 from torchprobe.log import harmless
+from torchprobe.recording.open_step import OpenStep
 from torchprobe.recording.pauses import GAP, pauses_by_part
-from torchprobe.recording.timeline import OpenStep, Timeline
+from torchprobe.recording.timeline import Timeline
 from torchprobe.rundir.files import FORMAT
 from torchprobe.rundir.writer import RankWriter
 

@@ -20,9 +20,10 @@ from torchprobe.events import Step
 from torchprobe.log import warn_once
 from torchprobe.recording.batches import certain_length, note_batch, note_epoch_start
 from torchprobe.recording.blocks import Block
+from torchprobe.recording.open_step import OpenStep
 from torchprobe.recording.spans import DATA
 from torchprobe.recording.state import now
-from torchprobe.recording.timeline import OpenStep, Timeline
+from torchprobe.recording.timeline import Timeline
 from torchprobe.schedule import stage_name
 
 Batch = TypeVar("Batch")

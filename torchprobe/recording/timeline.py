@@ -6,54 +6,24 @@ a batch of them is folded into rows.
 
 from __future__ import annotations
 
-import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable
 from threading import get_ident
 from time import perf_counter_ns
-from typing import Any, Protocol
 
 from torchprobe.common.tape import PAUSE, RESUME, SpanTotals
 from torchprobe.common.torch_private import frames_compiled, never_compiled
 from torchprobe.events import TRAIN, Event, Step
 from torchprobe.recording.dispatch import NOBODY, Audience, Listeners
-from torchprobe.recording.pauses import GC, Pause, Pauses
+from torchprobe.recording.errors_seen import ErrorsSeen
+from torchprobe.recording.open_step import OpenStep, PhaseSpan
+from torchprobe.recording.pauses import GC, Pauses
 from torchprobe.recording.ranges import start_range
 
 STEPS_PER_BATCH = 64
 _MAX_TAPE = 8192
 _UNPLANNED = 0, 0, NOBODY
-
-
-class PhaseSpan(Protocol):
-    name: str
-
-    def start_range(self, stage: str) -> Callable[[], None]: ...
-
-
-class OpenStep(Step):
-    """A step with the bookkeeping that listeners have no use for."""
-
-    parent: OpenStep | None = None
-    opened_by: object = None
-    audience = NOBODY
-    paused_ns = 0
-    """The time of nested steps and of the user's listeners. A pause subtracts its start and adds its end."""
-    end_phase_range: Callable[[], None] | None = None
-    end_step_range: Callable[[], None] | None = None
-    batch_has_tokens = False
-    pauses: list[Pause] | None = None
-    trial = 0
-
-    @property
-    def is_open(self) -> bool:
-        return not self.end_ns
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A listener that keeps its steps can still be copied: the copies leave the running Probe behind."""
-        kept = {name: value for name, value in vars(self).items() if name not in vars(OpenStep) or name == "parent"}
-        return Step, (self.stage, self.number), kept
 
 
 class Timeline:
@@ -94,7 +64,7 @@ class Timeline:
         self._events: dict[str, int] = {}
         self._frames_compiled = frames_compiled()
         self._phase_spans: dict[str, PhaseSpan] = {}
-        self._reported: tuple[int, list[tuple[Any, int]], int] | None = None
+        self._errors = ErrorsSeen()
 
     def set_emitting(self, emitting: bool) -> None:
         self.emitting, self.taping_thread = emitting, None
@@ -140,7 +110,7 @@ class Timeline:
             step.parent = parent
             parent.paused_ns -= step.start_ns
             self._record(parent, PAUSE, step.start_ns)
-            self._end_phase_range(parent)
+            parent.end_range_of_phase()
         else:
             step.gap_ns = step.start_ns - self.idle_since_ns
             if self._events:
@@ -200,7 +170,7 @@ class Timeline:
     def _end_ranges(self, step: OpenStep) -> None:
         for name, _ in reversed(step.open_phases()):
             self.listeners.span_ended(name)
-        self._end_phase_range(step)
+        step.end_range_of_phase()
         if step.end_step_range:
             step.end_step_range()
 
@@ -278,7 +248,7 @@ class Timeline:
 
     def _announce_phase(self, step: OpenStep) -> None:
         audience, phase = step.audience, step.phase
-        self._end_phase_range(step)
+        step.end_range_of_phase()
         if self.emitting and phase in self._phase_spans:
             step.end_phase_range = self._phase_spans[phase].start_range(step.stage)
         if audience.is_users:
@@ -291,12 +261,6 @@ class Timeline:
             self.listeners.call_each(audience.phases, step, phase)
         if not (self._is_watched or audience.phases or step.end_phase_range):
             self.taping_thread = self.thread
-
-    @staticmethod
-    def _end_phase_range(step: OpenStep) -> None:
-        end_range, step.end_phase_range = step.end_phase_range, None
-        if end_range:
-            end_range()
 
     def end_guessed_steps(self) -> None:
         stop, self.stop_guessing = self.stop_guessing, None
@@ -319,15 +283,7 @@ class Timeline:
 
     def report(self, error: BaseException) -> None:
         """Tell the listeners of an exception, once however many steps it leaves."""
-        if isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code):
-            return
-        # Keeping the exception would keep its frames' tensors alive. A new one may get its id, but not its path too.
-        path = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)][::-1]
-        earlier, self._reported = self._reported, (id(error), path, perf_counter_ns())
-        is_in_a_later_step = earlier and self.step and self.step.start_ns > earlier[2]
-        if not (
-            earlier and earlier[0] == id(error) and not is_in_a_later_step and path[: len(earlier[1])] == earlier[1]
-        ):
+        if self._errors.is_new(error, self.step.start_ns if self.step else 0):
             self.note(Event.ERROR)
             self.listeners.call("on_error", error)
 
