@@ -30,7 +30,9 @@ def take_recording() -> Recording:
     if not is_distributed():
         return Recording()
     c10d = torch._C._distributed_c10d
-    members = dict(torch.distributed.distributed_c10d._world.pg_group_ranks)
+    listed = dict(torch.distributed.distributed_c10d._world.pg_group_ranks)
+    # A number stands in for the groups that this rank is not in.
+    members = {group: ranks for group, ranks in listed.items() if not isinstance(group, int)}
     nccl_ids = {group.group_name: uid for group in members if (uid := _nccl_id(group)) is not None}
     recording, collectives = Recording(uses_nccl=bool(nccl_ids)), Collectives()
     content = c10d._dump_fr_trace()  # type: ignore[attr-defined]

@@ -90,7 +90,7 @@ class HostMemoryWatch:
         self._history: deque[Sample] = deque(maxlen=_HISTORY)
         self._kills_before = oom_kills(limits.oom_counter) if limits.oom_counter else 0
         self._workers = _WorkersMemory()
-        self._has_warned = False
+        self._has_warned = self._is_finished = False
 
     def watch(self, closing: threading.Event, forking_threads: Callable[[], set[int]]) -> None:
         interval = EARLY_SECONDS
@@ -110,14 +110,14 @@ class HostMemoryWatch:
             limit=min([*limits, Limit("machine", *machine)], key=lambda limit: limit.free_bytes),
             shared=shared and Limit("/dev/shm", *shared),
         )
-        self.count_kills(memory)
+        self._count_kills(memory)
         sample = Sample(time.perf_counter_ns(), self._next_step(), memory)
         if sample.step is not None:
             self._history.append(sample)
             self._unclaimed.append(sample)
         growth = self._growth(lambda memory: memory.main_bytes + memory.workers_bytes)
         memory.bytes_per_step = growth and growth[0]
-        self.latest = memory
+        self.latest = self.latest if self._is_finished else memory
         # Another job may fill the machine too, but only a rank that grows has something to mend.
         if growth:
             self._warn_if_due("limit")
@@ -132,7 +132,15 @@ class HostMemoryWatch:
             if memory.workers_bytes:
                 step.facts["workers_bytes"] = memory.workers_bytes
 
-    def count_kills(self, memory: HostMemory) -> None:
+    def finish(self, lost_a_worker: bool) -> None:
+        """What a dead worker held is free again by now, so the fullest of the last samples is the one that tells."""
+        self._is_finished = True
+        if lost_a_worker and (recent := [sample.memory for sample in list(self._history)[-_MIN_SAMPLES:]]):
+            self.latest = max(recent, key=lambda memory: memory.workers_bytes)
+        if self.latest:
+            self._count_kills(self.latest)
+
+    def _count_kills(self, memory: HostMemory) -> None:
         if counter := self._limits.oom_counter:
             count = oom_kills(counter)
             memory.oom_kills, memory.oom_counter = max(count - self._kills_before, 0), (str(counter), count)

@@ -127,11 +127,11 @@ class Liveness(Listener):
             self._hangs.end_in_failure(ending.failure.place if ending.failure else look.place)
         else:
             self._hangs.recover()
-        if self._memory and self._memory.latest:
+        if self._memory:
             with ignoring(OSError):
-                self._memory.count_kills(self._memory.latest)
+                self._memory.finish(lost_a_worker=bool(ending.failure and ending.failure.cause == "worker_died"))
         has_crashed = ending.failure and ending.failure.type != "SystemExit" and not ending.signal
-        is_rank = self._is_recording or self._progress.has_begun or (ending.exit_code and roles.knows_its_rank())
+        is_rank = self._is_recording or run.claimed or (ending.exit_code and roles.knows_its_rank())
         if is_rank or (has_crashed and not roles.is_helper()):
             run.in_background(partial(self._write_last_beat, ending, bool(is_rank)))
             run.wait_for_disk()  # the job queues a write of its own, which a later wait then covers
@@ -139,7 +139,7 @@ class Liveness(Listener):
     def _write_last_beat(self, ending: Ending, is_rank: bool) -> None:
         """A launcher fails when one of its ranks has, and that rank's record is the one to keep."""
         if is_rank or not roles.has_ranks_written_since(self._run.directory, self._start_us):
-            self._job = self._job or describe_job(self._start_us)
+            self._job = self._job or describe_job()
             self._beat(ending)
 
     def _watch(self) -> None:
@@ -213,7 +213,7 @@ class Liveness(Listener):
     def _open_record(self) -> None:
         """On the disk thread."""
         run = self._run
-        self._job = describe_job(self._start_us)
+        self._job = describe_job()
         if self._closing.is_set():
             return
         traces = TraceFiles(run.folder, run.attempt)

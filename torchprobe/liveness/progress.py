@@ -130,9 +130,9 @@ class Progress:
         """Start-up and compilation mark no progress, but they keep reaching functions that they have not been in."""
         if self._seen_since_ns != self._run.progress_ns:
             self._seen_since_ns, self._seen_stacks = self._run.progress_ns, set()
-        key = hash(
-            tuple(frame if frame.function == "<module>" and depth else frame[::2] for depth, frame in enumerate(stack))
-        )
+        # Lines do not count, or a loop that spins would seem to get somewhere. But a script's next call does.
+        calls_of_scripts = [frame for frame in stack[1:] if frame.function == "<module>"]
+        key = hash((*calls_of_scripts, *((frame.file, frame.function) for frame in stack)))
         is_new = key not in self._seen_stacks and len(self._seen_stacks) < _MAX_SEEN_STACKS
         if is_new:
             self._seen_stacks.add(key)

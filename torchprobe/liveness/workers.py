@@ -38,9 +38,10 @@ def answer_for_stacks(patience_seconds: float) -> None:
     prepare_faulthandler()
     frozen, exiting = FrozenTrace(descriptor), threading.Lock()
 
-    def stop() -> None:
-        exiting.acquire()
-        frozen.close()
+    def stop(pid: int) -> None:
+        if os.getpid() == pid:
+            exiting.acquire()
+            frozen.close()
 
     def serve() -> None:
         while exiting.acquire():
@@ -52,8 +53,7 @@ def answer_for_stacks(patience_seconds: float) -> None:
                 faulthandler.dump_traceback(descriptor)
                 os.write(descriptor, _ANSWERED)
 
-    pid = os.getpid()
-    atexit.register(lambda: os.getpid() == pid and stop())  # faulthandler's tables are freed as Python ends
+    atexit.register(stop, os.getpid())  # faulthandler's tables are freed as Python ends
     start_thread("watching a loader worker", serve)
 
 

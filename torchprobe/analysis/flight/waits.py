@@ -159,7 +159,7 @@ class _Graph:
         for rank, operation, found in blockages:
             if found.someone_finished and found.absent.isdisjoint(self._ranks):
                 inside[id(found)][rank] = operation
-        suspects = {}
+        suspects: dict[int, Suspect] = {}
         for operations in inside.values():
             queued = {rank: self._view(rank, operation.group).entered or 0 for rank, operation in operations.items()}
             fewest = min(queued.values())

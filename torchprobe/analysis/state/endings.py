@@ -10,7 +10,7 @@ from torchprobe.rundir.heartbeat import Failure, HostMemory
 
 from .ranks import BEAT_SECONDS, RankState, RunState
 from .standings import condition
-from .wording import Finding, at, place_keys, state_finding, when
+from .wording import Finding, at, clauses, place_keys, state_finding, when
 
 NEARLY_FULL = 0.9
 _COUNTER_TRUSTED_SECONDS = 600
@@ -23,11 +23,6 @@ _STICKY_CUDA = (
 )
 
 
-def is_victim(state: RankState) -> bool:
-    """Whether it failed only because another rank was missing."""
-    return bool(state.failure and state.failure.cause in ("timeout", "lost_peer"))
-
-
 def first_to_fail(run: RunState) -> RankState | None:
     """A launcher kills the other ranks once one has failed, and they may also fail for want of it."""
     failed = [state for state in run.ranks.values() if condition(state) in ("crashed", "killed")]
@@ -37,13 +32,13 @@ def first_to_fail(run: RunState) -> RankState | None:
         beat = state.beat
         moment = (state.failure.time_us if state.failure else beat.time_us) / 1e6
         moment += 0 if is_one_clock else state.written - beat.time_us / 1e6
-        if is_victim(state):
+        if state.is_victim:
             return 3, moment
         return 0 if condition(state) == "crashed" else 2 if _signal_of(state) else 1, moment
 
     first = min(failed, key=precedence, default=None)
     # A rank that fails with a timeout of its own leads its launcher to send SIGTERM to the rest.
-    victims = [state for state in failed if is_victim(state)]
+    victims = [state for state in failed if state.is_victim]
     if first and _signal_of(first) and victims and any(condition(state) == "finished" for state in run.ranks.values()):
         return min(victims, key=precedence)
     return first
@@ -55,7 +50,7 @@ def explain_ending(run: RunState, first: RankState) -> list[Finding]:
     if first.failure and first.failure.cause == "worker_died":
         return [_worker_killed(run, first, first.failure), _crash(run, first)]
     left = [state for state in run.ranks.values() if condition(state) == "finished"]
-    return [_left_early(run, min(left, key=_last_step)) if left and is_victim(first) else _crash(run, first)]
+    return [_left_early(run, min(left, key=_last_step)) if left and first.is_victim else _crash(run, first)]
 
 
 def _last_step(state: RankState) -> int:
@@ -68,11 +63,11 @@ def _who(run: RunState, state: RankState) -> str:
 
 def _aftermath(run: RunState, first: RankState) -> str:
     others = [state for state in run.ranks.values() if state is not first]
-    victims = [state.rank for state in others if is_victim(state)]
+    victims = [state.rank for state in others if state.is_victim]
     alike = [
         state.rank
         for state in others
-        if state.failure and first.failure and not is_victim(state)
+        if state.failure and first.failure and not state.is_victim
         if (state.failure.type, state.place.frame) == (first.failure.type, first.place.frame)
     ]
     same = f" So did {name_ranks(alike)}." if alike else ""
@@ -89,7 +84,7 @@ def _crash(run: RunState, state: RankState) -> Finding:
         message, action = message + _STICKY_CUDA[0], _STICKY_CUDA[1]
     elif failure and failure.cause == "shared_memory":
         message, action = f"{message} Shared memory ran out.{_shared(state.beat.memory)}", _MORE_SHARED
-    elif is_victim(state):
+    elif state.is_victim:
         message += " It lost another rank, which left no record of its end."
     return state_finding(
         "crash",
@@ -99,7 +94,7 @@ def _crash(run: RunState, state: RankState) -> Finding:
         exception=failure and failure.type,
         cause=failure and failure.cause,
         exit_code=code,
-        certain=not (is_victim(state) or (failure and failure.cause == "sticky_cuda")),
+        certain=not (state.is_victim or (failure and failure.cause == "sticky_cuda")),
         **place_keys(place),
     )
 
@@ -112,12 +107,14 @@ def _left_early(run: RunState, state: RankState) -> Finding:
 
 def _signal_of(state: RankState) -> str | None:
     """The signal that is known to have ended the rank. SIGKILL leaves no trace."""
-    return "SIGTERM" if state.sigterm is not None else state.beat.ending and state.beat.ending.signal
+    if state.beat.ending:
+        return state.beat.ending.signal
+    return None if state.sigterm is None else "SIGTERM"
 
 
 def _killed(run: RunState, state: RankState) -> Finding:
     place, signal, memory = state.place, _signal_of(state), state.beat.memory
-    where = f"{when(place)}, {at(place.frame)}"
+    where = clauses(when(place), at(place.frame) if place.frame else "")
     oom_killer = None
     if signal:
         message = f"{_who(run, state)} was ended by {signal} {where}."
@@ -198,7 +195,7 @@ def _counter_has_risen(state: RankState, memory: HostMemory) -> bool:
 def _usage(memory: HostMemory | None) -> str:
     if not memory:
         return ""
-    text = f" It held {format_bytes(memory.main_bytes + memory.workers_bytes)} of host memory"
+    text = f" The rank held {format_bytes(memory.main_bytes + memory.workers_bytes)} of host memory"
     if memory.workers_bytes:
         text += f", {format_bytes(memory.workers_bytes)} of it in workers"
     if memory.bytes_per_step:

@@ -24,6 +24,7 @@ _ACTIONS = {
     "frozen": "The line calls native code that does not return. `py-spy dump --native` shows where it is.",
     "stopped": "Continue it with SIGCONT, or detach the debugger.",
     "left": "Give every rank the same number of batches, or train inside DistributedDataParallel's `join()`.",
+    "between_steps": "Check that every rank gets the same number of batches, and look at what that line waits for.",
     "late": "Share that work among the ranks, or give init_process_group a longer timeout.",
     "died": "Look at why it ended. The others only wait for it.",
     "no_record": "Look in its log, and check that it was started, with the same MASTER_ADDR, MASTER_PORT and output.",
@@ -49,7 +50,7 @@ def _was_signalled(state: RankState) -> bool:
 
 
 def find_hangs(run: RunState) -> list[Finding]:
-    timed_out = [state for state in run.ranks.values() if state.failure and state.failure.cause == "timeout"]
+    timed_out = [state for state in run.ranks.values() if state.has_timed_out]
     hung = [state for state in run.ranks.values() if state.is_overdue] or timed_out
     longest = max(state.idle_seconds for state in hung)
     # Once a collective has timed out, being at work is no excuse.
@@ -58,7 +59,7 @@ def find_hangs(run: RunState) -> list[Finding]:
     dropped = {
         rank
         for rank, state in run.ranks.items()
-        if not (state.is_overdue or (state.failure and state.failure.cause == "timeout") or rank in excused)
+        if not (state.is_overdue or state.has_timed_out or rank in excused)
         and ((state.life == "ended" and not state.failure) or state.beat.idle_seconds < longest / 2)
     }
     present = sorted(run.ranks.keys() - dropped - excused)
@@ -106,12 +107,14 @@ def _one_by_one(like: list[Item]) -> list[list[Item]]:
 
 def _blame(run: RunState, culprits: list[int], dropped: set[int], certain: bool) -> list[Finding]:
     others = _others(run, set(culprits))
-    has_timed_out = any(state.failure and state.failure.cause == "timeout" for state in run.ranks.values())
+    has_timed_out = any(state.has_timed_out for state in run.ranks.values())
     findings = []
     for standing in standings(run, culprits)[::-1]:
         for states in _one_by_one(standing.states):
             first, hang = states[0], states[0].beat.hang
             words, reason = _account_of(Standing(states), first.rank in dropped, has_timed_out)
+            if reason == "own_code" and _has_left_the_others(run, first):
+                words, reason = f"{words}: it has left the loop, or is held up between two steps", "between_steps"
             findings.append(
                 state_finding(
                     "hang",
@@ -123,10 +126,15 @@ def _blame(run: RunState, culprits: list[int], dropped: set[int], certain: bool)
                     seconds=None if first.rank in dropped else round(first.idle_seconds, 1),
                     worker_pid=hang and hang.worker_pid,
                     certain=certain,
-                    **place_keys(first.place, hang and hang.worker_frame),
+                    **place_keys(first.place, first.worker_frame),
                 )
             )
     return findings
+
+
+def _has_left_the_others(run: RunState, state: RankState) -> bool:
+    is_between_steps = state.place.step is not None and not state.place.in_step
+    return is_between_steps and any(other.place.in_step for other in run.ranks.values())
 
 
 def _account_of(standing: Standing, has_dropped_out: bool, others_timed_out: bool) -> tuple[str, str]:
@@ -213,7 +221,7 @@ def _blame_among_waiting(run: RunState, waiting: list[int], waits: Waits) -> lis
 def _out_of_step(run: RunState, states: list[RankState], others: str) -> Finding:
     state, ranks = states[0], [state.rank for state in states]
     place, operation, hang = state.place, operation_of(state), state.beat.hang
-    has_left = not place.in_step and any(other.place.in_step for other in run.ranks.values())
+    has_left = _has_left_the_others(run, state)
     number = f"as collective {operation.number} of its group" if operation else ""
     words = clauses(
         f"{name_ranks(ranks)} {'left the loop' if has_left else 'fell out of step with the others'} {when(place)}",

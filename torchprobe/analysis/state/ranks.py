@@ -12,6 +12,7 @@ from typing import Literal
 
 import msgspec
 
+from torchprobe.common.frames import Frame
 from torchprobe.common.processes import sight, this_machine
 from torchprobe.rundir.heartbeat import (
     DEFAULT_PATIENCE_SECONDS,
@@ -66,7 +67,20 @@ class RankState:
 
     @property
     def failure(self) -> Failure | None:
-        return self.beat.ending and self.beat.ending.failure
+        return self.beat.ending.failure if self.beat.ending else None
+
+    @property
+    def worker_frame(self) -> Frame | None:
+        return self.beat.hang.worker_frame if self.beat.hang else None
+
+    @property
+    def is_victim(self) -> bool:
+        """Whether it failed only because another rank was missing."""
+        return bool(self.failure and self.failure.cause in ("timeout", "lost_peer"))
+
+    @property
+    def has_timed_out(self) -> bool:
+        return bool(self.failure and self.failure.cause == "timeout")
 
     @property
     def is_dead(self) -> bool:

@@ -26,7 +26,7 @@ def waits_in(state: RankState) -> str | None:
         return place.name or "a collective"
     if operation := operation_of(state):
         return operation.name or "a collective"
-    if state.failure and state.failure.cause in ("timeout", "lost_peer"):
+    if state.is_victim:
         return "a collective"
     # With no flight recorder to ask, a backward pass that stands still is taken to wait for the gradients' exchange.
     is_unrecorded = not (hang and hang.collectives) and state.beat.world_size > 1
@@ -54,12 +54,11 @@ class Standing:
 
     def as_json(self) -> dict[str, Any]:
         first = self.states[0]
-        hang = first.beat.hang
         return {
             "ranks": self.ranks,
             "condition": condition(first),
-            **place_keys(first.place, hang and hang.worker_frame),
-            "step": min((state.place.step or 0 for state in self.states) if first.place.step is not None else [None]),
+            **place_keys(first.place, first.worker_frame),
+            "step": min((state.place.step for state in self.states if state.place.step is not None), default=None),
             "in_step": first.place.in_step,
             "waits_in": waits_in(first) if condition(first) == "waiting" else None,
             "doing": doing(first.place) or None,
@@ -86,12 +85,12 @@ def standings(run: RunState, ranks: list[int] | None = None) -> list[Standing]:
 
     def key(rank: int) -> Hashable:
         state = run.ranks[rank]
-        place, now, hang = state.place, condition(state), state.beat.hang
+        place, now = state.place, condition(state)
         if now == "finished":
             return now
         # Ranks at work write their heartbeats at different moments, so their steps differ and mean the same.
         step = None if now == "running" else place.step
-        return now, place.stage, step, place.phase, place.frame, waits_in(state), hang and hang.worker_frame
+        return now, place.stage, step, place.phase, place.frame, waits_in(state), state.worker_frame
 
     chosen = run.ranks if ranks is None else ranks
     return [Standing([run.ranks[rank] for rank in like]) for like in group_by(chosen, key)]

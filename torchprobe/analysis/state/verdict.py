@@ -8,7 +8,7 @@ from typing import Any
 
 from torchprobe.common.rank_lists import name_ranks
 
-from .endings import explain_ending, first_to_fail, is_victim
+from .endings import explain_ending, first_to_fail
 from .hangs import find_hangs, find_recoveries, is_hung
 from .ranks import RankState, RunState, read_ranks
 from .standings import condition, standings
@@ -18,8 +18,10 @@ _SAVED_FILES = {"stacks": re.compile(r"hang(\.[0-9]+)?\.txt"), "collectives": re
 
 
 def judge_run(directory: Path, ranks: Collection[int] | None = None) -> dict[str, Any]:
-    """From the heartbeats of `ranks`, or of all. `state` and `job` are None for a run that has no heartbeat."""
+    """`state` and `job` are None for a run that has no heartbeat. Only `ranks` are read, unless they waited in vain."""
     run = read_ranks(directory, ranks)
+    if ranks is not None and any(state.is_victim or state.beat.hang for state in run.ranks.values()):
+        run = read_ranks(directory)
     return {
         **judge(run),
         "alive_until_us": {rank: _alive_until_us(state) for rank, state in run.ranks.items()},
@@ -34,7 +36,7 @@ def judge(run: RunState) -> dict[str, Any]:
     first = first_to_fail(run)
     if is_hung(run):
         state, findings = "hung", find_hangs(run)
-        if first and not is_victim(first) and any(found.get("reason") == "died" for found in findings):
+        if first and not first.is_victim and any(found.get("reason") == "died" for found in findings):
             findings += explain_ending(run, first)
     elif first:
         state, findings = condition(first), explain_ending(run, first)
