@@ -385,3 +385,21 @@ def test_nccl_counts_are_read_while_the_gpu_is_busy():
         hang = read_ranks(RUN).ranks[0].beat.hang
     assert hang.uses_nccl and [operation.group for operation in hang.collectives.blocked_in] == ["0"]
     assert list(RUN.glob("rank0/flight-nccl*.pickle"))
+
+
+def test_a_rank_outside_a_group_follows_the_wait_through_it():
+    source = """
+    import torch.distributed as dist
+    dist.init_process_group("gloo")
+    rank, first, second = dist.get_rank(), dist.new_group([0, 1]), dist.new_group([1, 2])
+    def exchange(step):
+        if (rank, step) == (2, 4):
+            while True: pass  # spins
+        for group in [second] * (rank > 0) + [first] * (rank < 2):
+            dist.all_reduce(torch.ones(1), group=group)
+    train(9, exchange)
+    """
+    with job(3, *WATCHED, path := script(LOOP, source)):
+        wait_for_hang(3)
+        assert hangs("rank", "line") == ("hung", [(2, line_of("spins", path))])
+        assert all(state.beat.hang.collectives for state in read_ranks(RUN).ranks.values())

@@ -5,6 +5,7 @@ and a thread in the worker answers with its stacks. If native code holds the wor
 """
 
 import atexit
+import ctypes
 import faulthandler
 import os
 import threading
@@ -23,6 +24,7 @@ from .native_traces import FrozenTrace, prepare_faulthandler
 _POLL_SECONDS = 0.5
 _ANSWER_SECONDS = 1.5
 _QUESTION, _ANSWERED = b"?", b"\n."
+_CLOSE_ON_EXEC = 1
 _MAX_BYTES = 2**20
 
 
@@ -34,7 +36,8 @@ def answer_for_stacks(patience_seconds: float) -> None:
     """Call this in a worker as it starts. A forked rank's worker is asked to by that rank and by its parent."""
     if _stacks_file(os.getpid()):
         return
-    descriptor = os.memfd_create(_file_name(os.getpid()))
+    # The Pythons of conda and uv are built without os.memfd_create.
+    descriptor = ctypes.CDLL(None).memfd_create(_file_name(os.getpid()).encode(), _CLOSE_ON_EXEC)
     prepare_faulthandler()
     frozen, exiting = FrozenTrace(descriptor), threading.Lock()
 
