@@ -32,6 +32,8 @@ _SUMMARY_OR_ANNOUNCEMENT = re.compile(
 )
 
 _TORCH = ("numpy.random", "torch", "torch._dynamo")  # any optimizer imports torch._dynamo
+# Importing torch._dynamo or Lightning sets the last two in pytest's own process.
+_NOT_PASSED_ON = ("TORCHPROBE_", "TORCHINDUCTOR_CACHE_DIR", "PYTORCH_NVML_BASED_CUDA_CHECK")
 _FRAMEWORKS = {"lightning": "lightning", "transformers": "transformers.trainer"}
 # A program that changes a variable with one of these beginnings cannot be forked: the server has read it already.
 _READ_BY_TORCH = ("LANG", "LC_", "LD_", "MKL_", "OMP_", "PYTHON", "PYTORCH_", "TORCH_", "TORCHDYNAMO", "TORCHINDUCTOR")
@@ -57,7 +59,7 @@ def command(*args, cuda=False):
 
 
 def environment(extra=None):
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("TORCHPROBE_")}
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_PASSED_ON)}
     return {**inherited, "OMP_NUM_THREADS": "1", **{name: str(value) for name, value in (extra or {}).items()}}
 
 
