@@ -7,7 +7,7 @@ from typing import Any
 from torchprobe.common.patches import Handle
 from torchprobe.events import NEVER, Listener, Run, Step
 from torchprobe.lines import switch_interval
-from torchprobe.lines.sampler import Sample, Sampler
+from torchprobe.lines.sampler import Sampler, StackSample
 from torchprobe.lines.stack_numbers import StackNumbers
 from torchprobe.lines.syncs import SyncWatch
 from torchprobe.lines.workers import WorkerSamples
@@ -115,7 +115,7 @@ class Lines(Listener):
             if samples:
                 self._tables["samples"].append(self._row(samples))
 
-    def _row(self, samples: list[Sample]) -> dict[str, Any]:
+    def _row(self, samples: list[StackSample]) -> dict[str, Any]:
         first_ns = samples[0].at_ns
         places = list(dict.fromkeys(sample.place for sample in samples))
         workers, self._worker_us = self._worker_us, Counter()

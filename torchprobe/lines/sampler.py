@@ -30,7 +30,7 @@ _MAX_DOUBLINGS = 20
 _PATIENCE_AT_CLOSE_SECONDS = 1
 
 
-class Sample(NamedTuple):
+class StackSample(NamedTuple):
     at_ns: int
     weight_ns: int
     """The time that it stands for."""
@@ -44,7 +44,7 @@ class Sample(NamedTuple):
 
 class Sampler:
     def __init__(self, run: Run, numbers: StackNumbers) -> None:
-        self.samples: deque[Sample] = deque(maxlen=MAX_WAITING_SAMPLES)
+        self.samples: deque[StackSample] = deque(maxlen=MAX_WAITING_SAMPLES)
         self._run, self._numbers = run, numbers
         self._random = random.Random()  # the job's own generator must not advance
         self._alarm = threading.Lock()
@@ -122,7 +122,7 @@ class Sampler:
         collections, self._collections = self._collections, _full_collections()
         flags = INSPECTED_FLAG * inspecting | COLLECTED_FLAG * (collections != self._collections)
         self.samples.append(
-            Sample(now_ns, weight_ns, self._cpu_percent(now_ns), self._numbers.number(stack), place, flags)
+            StackSample(now_ns, weight_ns, self._cpu_percent(now_ns), self._numbers.number(stack), place, flags)
         )
 
     def _cpu_percent(self, now_ns: int) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 from torchprobe.events import TRAIN
 from torchprobe.rundir.layout import RankFolder
 
-from .evidence import Evidence, read_evidence
+from .evidence import LineEvidence, read_evidence
 from .ledger import Ledger, keep_ledger
 from .line_times import StackTime, StepSamples, locate_samples, stack_times, tail_times
 from .rank_tables import RankTables
@@ -19,13 +19,13 @@ MIN_MS_A_STEP = 1
 
 
 @dataclass
-class Account:
+class TimeAccount:
     main: list[Timing]
     """Of the stage that is judged, with one for each trial."""
     side: list[Timing]
     located: list[StepSamples]
     """One for each of `main`."""
-    evidence: Evidence
+    evidence: LineEvidence
     ledger: Ledger
     times: list[StackTime]
 
@@ -35,7 +35,7 @@ class Account:
         return recurs and self.ledger.share(ms) >= MIN_SHARE and ms >= MIN_MS_A_STEP * self.ledger.steps > 0
 
 
-def make_account(folder: RankFolder, tables: RankTables, reader: Reader) -> Account:
+def make_account(folder: RankFolder, tables: RankTables, reader: Reader) -> TimeAccount:
     evidence = read_evidence(folder, [process.attempt for process in tables.processes], reader)
     for rows in tables.stages:
         if watched := [row.step for row in evidence.syncs if row.stage == rows.stage]:
@@ -49,4 +49,4 @@ def make_account(folder: RankFolder, tables: RankTables, reader: Reader) -> Acco
     times = [time for tail in ledger.tails for time in tail_times(tail, evidence)]
     for number, (timing, samples) in enumerate(zip([*main, *side], located, strict=True)):
         times += stack_times(timing, samples, number < len(main), evidence)
-    return Account(main, side, located[: len(main)], evidence, ledger, times)
+    return TimeAccount(main, side, located[: len(main)], evidence, ledger, times)

@@ -8,13 +8,13 @@ import numpy as np
 
 from torchprobe.common.frames import USER, Frame
 
-from .account import Account
+from .account import TimeAccount
 from .columns import COUNTS, Array
 from .gpu_waits import GpuUse
 from .ledger import ENTRY_OF_PART
 from .line_times import StackTime, top_place
 from .pauses import pause_lengths, recompile_ms
-from .places import Frames, Place, owner_of
+from .places import Frames, SampledLine, owner_of
 
 MAX_LINES = 100
 
@@ -28,7 +28,7 @@ class Breakdown:
     started_us: float | None
 
 
-def make_breakdown(account: Account, gpu: GpuUse | None, rank: int, started_us: float | None) -> Breakdown:
+def make_breakdown(account: TimeAccount, gpu: GpuUse | None, rank: int, started_us: float | None) -> Breakdown:
     ledger, evidence = account.ledger, account.evidence
     stacks: dict[tuple[str, Frames], float] = defaultdict(float)
     for time in account.times:
@@ -49,7 +49,7 @@ def make_breakdown(account: Account, gpu: GpuUse | None, rank: int, started_us: 
     return Breakdown(keys, dict(stacks), started_us)
 
 
-def _lines(account: Account) -> list[dict[str, Any]]:
+def _lines(account: TimeAccount) -> list[dict[str, Any]]:
     groups: dict[tuple[Frame, str], list[StackTime]] = defaultdict(list)
     for time in account.times:
         groups[time.place.frame, time.phase].append(time)
@@ -63,9 +63,9 @@ def _lines(account: Account) -> list[dict[str, Any]]:
     return lines
 
 
-def _worker_lines(account: Account) -> list[dict[str, Any]]:
+def _worker_lines(account: TimeAccount) -> list[dict[str, Any]]:
     """Their shares are of the time in which the workers were at work."""
-    groups: dict[Frame, list[tuple[Place, float]]] = defaultdict(list)
+    groups: dict[Frame, list[tuple[SampledLine, float]]] = defaultdict(list)
     for stack, ms in account.evidence.worker_ms.items():
         groups[account.evidence.places[stack].frame].append((account.evidence.places[stack], ms))
     total_ms = max(sum(account.evidence.worker_ms.values()), 1e-6)
@@ -76,7 +76,7 @@ def _worker_lines(account: Account) -> list[dict[str, Any]]:
     return sorted(lines, key=lambda line: -line["share"])[:MAX_LINES]
 
 
-def _per_step(account: Account) -> dict[str, Any]:
+def _per_step(account: TimeAccount) -> dict[str, Any]:
     """What one more step would cost on average: the ledger without start-up, warm-up, our windows and one stall."""
     ledger = account.ledger
     counted = [~(timing.warm_up | timing.steps.had("window")) | timing.steady for timing in account.main]

@@ -14,7 +14,7 @@ from .figures import Figures, rank_figures
 from .memory_growth import Growth, memory_growth
 from .outliers import Outliers, find_outliers
 from .rank_findings import RankCosts, find_costs
-from .rank_tables import Process, read_rank, table_bytes
+from .rank_tables import RankProcess, read_rank, table_bytes
 from .records import Reader, Row
 from .series import Series, make_series
 from .stragglers import RankProfile, rank_profile
@@ -99,7 +99,7 @@ def digest_rank(folder: RankFolder, reader: Reader | None, with_breakdown: bool)
     )
 
 
-def _notes_on(processes: list[Process]) -> list[str]:
+def _notes_on(processes: list[RankProcess]) -> list[str]:
     stepping = [process for process in processes if process.steps_start_us is not None]
     notes = []
     if concurrent := sum(any(own.overlaps(other) for other in stepping if other is not own) for own in stepping):

@@ -7,11 +7,11 @@ import numpy as np
 from torchprobe.common.frames import Frame
 from torchprobe.common.units import format_ms, format_share
 
-from .account import Account
+from .account import TimeAccount
 from .columns import DATA, Array
 from .finding import BLAME_ORDER, Finding, cost_keys, finding, phase_of, where
 from .line_times import StepSamples, top_place
-from .places import Place
+from .places import SampledLine
 from .timing import BLOCKS, blocks, thinned
 
 MIN_STEPS = 4 * BLOCKS
@@ -22,7 +22,7 @@ _MIN_FACTOR = 1.5
 """How much more the part has to grow than the rest of the step. A machine that gets busier slows all parts alike."""
 
 
-def find_drift(account: Account) -> list[Finding]:
+def find_drift(account: TimeAccount) -> list[Finding]:
     found = []
     for timing, located in zip(account.main, account.located, strict=True):
         for rows in np.split(np.arange(len(timing.steps)), np.flatnonzero(timing.steps["age"] == 0)[1:]):
@@ -46,7 +46,9 @@ def _drifts(levels: Array, part: int) -> bool:
     return bool(rises.min() >= _MIN_RISE * rises.mean() > 0 and own[-1] >= _MIN_FACTOR * rest_growth * own[0])
 
 
-def _line_that_grew(located: StepSamples, part: int, stretches: list[Array], places: list[Place]) -> Place | None:
+def _line_that_grew(
+    located: StepSamples, part: int, stretches: list[Array], places: list[SampledLine]
+) -> SampledLine | None:
     growth: dict[Frame, float] = defaultdict(float)
     weighted = []
     for sign, rows in ((-1, np.concatenate(stretches[:2])), (1, np.concatenate(stretches[-2:]))):
@@ -61,7 +63,7 @@ def _line_that_grew(located: StepSamples, part: int, stretches: list[Array], pla
 
 
 def _describe(
-    account: Account, part: int, levels: Array, steps: tuple[int, int], place: Place | None, ms: float
+    account: TimeAccount, part: int, levels: Array, steps: tuple[int, int], place: SampledLine | None, ms: float
 ) -> Finding:
     message = (
         f"The time {where(part)} grows from {format_ms(levels[0])} to {format_ms(levels[-1])} a step between steps "

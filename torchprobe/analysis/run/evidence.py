@@ -12,7 +12,7 @@ from torchprobe.rundir.layout import RankFolder
 from torchprobe.rundir.schema import CompileRow, SamplesRow, StacksRow, SyncsRow
 
 from .columns import OTHER, Array
-from .places import Frames, Place, loop_frames, place_of
+from .places import Frames, SampledLine, loop_frames, place_of
 from .records import MAX_NUMBER, Reader
 
 SAMPLE = np.dtype(
@@ -22,7 +22,7 @@ SAMPLE = np.dtype(
         ("ms", "f8"),  # the time that it stands for
         ("cpu", "f4"),  # the fraction of that in which the thread computed
         ("stack", "i8"),
-        ("stage", "i4"),  # a position in `Evidence.stages`
+        ("stage", "i4"),  # a position in `LineEvidence.stages`
         ("part", "i1"),
         ("flags", "u1"),
     ]
@@ -30,13 +30,13 @@ SAMPLE = np.dtype(
 
 
 @dataclass
-class Evidence:
+class LineEvidence:
     """Stacks are numbered afresh, so that the same stack has one number in all attempts."""
 
     samples: Array = field(default_factory=lambda: np.zeros(0, SAMPLE))
     stages: list[str | None] = field(default_factory=list)
     stacks: list[Frames] = field(default_factory=list)
-    places: list[Place] = field(default_factory=list)
+    places: list[SampledLine] = field(default_factory=list)
     """One for each stack."""
     worker_ms: Counter[int] = field(default_factory=Counter)
     """By stack."""
@@ -45,8 +45,8 @@ class Evidence:
     """Each with its attempt."""
 
 
-def read_evidence(folder: RankFolder, attempts: list[int], reader: Reader) -> Evidence:
-    evidence = Evidence()
+def read_evidence(folder: RankFolder, attempts: list[int], reader: Reader) -> LineEvidence:
+    evidence = LineEvidence()
     numbers: dict[Frames, int] = {}
     stages: dict[str | None, int] = {}
     samples = [evidence.samples]

@@ -6,7 +6,7 @@ from torchprobe.common.units import format_ms, format_share
 
 from .columns import BACKWARD, DATA, FORWARD, GAP, OPTIMIZER, OTHER, PARTS
 from .ledger import Ledger
-from .places import Place
+from .places import SampledLine
 
 Finding = dict[str, Any]
 
@@ -14,7 +14,7 @@ Finding = dict[str, Any]
 BLAME_ORDER = (DATA, GAP, OPTIMIZER, OTHER, FORWARD, BACKWARD)
 
 
-def finding(kind: str, message: str, action: str, place: Place | None = None, /, **evidence: Any) -> Finding:
+def finding(kind: str, message: str, action: str, place: SampledLine | None = None, /, **evidence: Any) -> Finding:
     known = {key: value for key, value in evidence.items() if value is not None}
     return {"kind": kind, "message": message, "action": action, **(place.keys() if place else {}), **known}
 

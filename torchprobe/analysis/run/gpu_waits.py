@@ -12,11 +12,11 @@ from torchprobe.common.units import counted, format_ms, format_share
 from torchprobe.events import PHASES
 from torchprobe.rundir.schema import SyncsRow
 
-from .account import Account
+from .account import TimeAccount
 from .columns import BACKWARD, FORWARD, OPTIMIZER, PARTS
 from .finding import Finding, amount, cost_keys, finding
 from .line_times import place_in
-from .places import Place
+from .places import SampledLine
 from .slow_lines import SlowLine
 from .timing import MIN_STEADY_STEPS, Timing
 
@@ -32,7 +32,7 @@ _MODEL_PARTS = (FORWARD, BACKWARD, OPTIMIZER)
 class SyncLine:
     """Its figures are for one step."""
 
-    place: Place
+    place: SampledLine
     phase: str
     count: float = 0
     wait_ms: float = 0
@@ -66,7 +66,7 @@ class GpuUse:
         return {"busy_share": 1 - self.idle_ms / max(self.step_ms, 1e-6), "syncs": syncs}
 
 
-def gpu_use(account: Account) -> GpuUse | None:
+def gpu_use(account: TimeAccount) -> GpuUse | None:
     """From the steps that were watched for syncs. Watching slows the host, so their idle time is not taken as it is."""
     timing = max(account.main, key=lambda timing: len(timing.steps), default=None)
     if not timing or not timing.on_device or timing.steady.sum() < MIN_STEADY_STEPS:
@@ -106,7 +106,7 @@ def _busy_ms(row: SyncsRow, timing: Timing) -> float:
     return float(max(busy_ns / 1e6, timing.usual.sum() * (1 - _idle_fraction(row, PARTS))))
 
 
-def find_gpu_waits(account: Account, use: GpuUse, syncing: list[SlowLine], explained_ms: float) -> list[Finding]:
+def find_gpu_waits(account: TimeAccount, use: GpuUse, syncing: list[SlowLine], explained_ms: float) -> list[Finding]:
     """`syncing` are the slow lines that sync. Other findings explain `explained_ms` of the GPU's idle time a step."""
     ledger, found = account.ledger, []
     calls_ms = sum(line.ms for line in syncing) / ledger.steps
@@ -132,7 +132,7 @@ def find_gpu_waits(account: Account, use: GpuUse, syncing: list[SlowLine], expla
     return found
 
 
-def _sync_finding(account: Account, use: GpuUse, worst: SyncLine, ms: float) -> Finding:
+def _sync_finding(account: TimeAccount, use: GpuUse, worst: SyncLine, ms: float) -> Finding:
     often = {0: "in some steps", 1: "once a step"}.get(round(worst.count), f"{worst.count:,.0f} times a step")
     others = f" (one of {len(use.syncs)} lines that do)" if len(use.syncs) > 1 else ""
     message = (
@@ -147,7 +147,7 @@ def _sync_finding(account: Account, use: GpuUse, worst: SyncLine, ms: float) -> 
     return finding("sync", message, action, worst.place, **evidence)
 
 
-def find_alloc_retries(account: Account) -> list[Finding]:
+def find_alloc_retries(account: TimeAccount) -> list[Finding]:
     """A retry is not timed by itself, so its cost is taken as what such steps take beyond the quickest steps."""
     retries = ms = 0.0
     for timing in account.main:

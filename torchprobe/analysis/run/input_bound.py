@@ -8,11 +8,11 @@ import numpy as np
 from torchprobe.common.units import counted, format_ms, format_share
 from torchprobe.rundir.schema import LoaderSettings
 
-from .account import MIN_MS_A_STEP, MIN_SHARE, Account
+from .account import MIN_MS_A_STEP, MIN_SHARE, TimeAccount
 from .columns import DATA, GAP
 from .finding import Finding, amount, cost_keys, finding
 from .line_times import place_in, top_place
-from .places import Place
+from .places import SampledLine
 from .timing import MIN_STEADY_STEPS, Timing, block_means, without_rare_peaks
 
 # Collating a batch, or taking it from a worker, takes a few milliseconds. That is most of a tiny model's step and no
@@ -33,16 +33,16 @@ class DataWait:
     on_device: bool
     binds: bool
     loader: LoaderSettings | None
-    place: Place | None
+    place: SampledLine | None
 
 
-def data_wait(account: Account) -> DataWait | None:
+def data_wait(account: TimeAccount) -> DataWait | None:
     """In a sweep, of the trial that waits longest."""
     waits = [_wait_in(timing, account) for timing in account.main if timing.steady.sum() >= MIN_STEADY_STEPS]
     return max(waits, key=lambda wait: (wait.binds, wait.share), default=None)
 
 
-def _wait_in(timing: Timing, account: Account) -> DataWait:
+def _wait_in(timing: Timing, account: TimeAccount) -> DataWait:
     between_steps = not timing.ran(DATA)
     part = GAP if between_steps else DATA
     waits = timing.work[part][timing.steady]
@@ -56,15 +56,20 @@ def _wait_in(timing: Timing, account: Account) -> DataWait:
     users_ms = mean_ms * sum(time.ms for time in times if not _calls_loader(time.place)) / sampled_ms
     long_enough = min(median_ms, mean_ms) >= MIN_MEDIAN_MS or mean_ms >= MIN_MEAN_MS
     is_users = not between_steps and users_ms >= max(MIN_MS_A_STEP, MIN_SHARE * step_ms)
-    binds = (long_enough or is_users) and mean_ms >= MIN_SHARE * step_ms and not _only_starts_workers(timing)
+    ledger, ms = account.ledger, mean_ms * len(timing.steps)
+    # In a short trial run the first compilation may take most of the time, which must not hide the wait.
+    matters = mean_ms >= MIN_SHARE * step_ms and ledger.share(ms) >= MIN_SHARE * (
+        1 - ledger.share(ledger.ms["compile"])
+    )
+    binds = (long_enough or is_users) and matters and not _only_starts_workers(timing)
     place = worker_place(account, fetching=True) or place_in(times, lambda time: time.place.loads_data or part == DATA)
-    share = account.ledger.share(mean_ms * len(timing.steps))
+    share = ledger.share(ms)
     return DataWait(
         median_ms, mean_ms, step_ms, share, between_steps, timing.on_device, binds, timing.steps.loader, place
     )
 
 
-def _calls_loader(place: Place) -> bool:
+def _calls_loader(place: SampledLine) -> bool:
     return place.call is not None and place.call.within("utils/data/")
 
 
@@ -77,7 +82,7 @@ def _only_starts_workers(timing: Timing) -> bool:
     return _restarts_workers(timing.steps.loader) and bool(timing.steps.had("epoch_start")[timing.steady].any())
 
 
-def worker_place(account: Account, fetching: bool) -> Place | None:
+def worker_place(account: TimeAccount, fetching: bool) -> SampledLine | None:
     """The line in which loader workers spend most time, while they fetch batches or else while they start."""
     evidence = account.evidence
     loader = account.main[-1].steps.loader if account.main else None
@@ -122,7 +127,7 @@ def loader_remedy(wait: DataWait) -> str:
     return f"Raise the DataLoader's num_workers from {workers} to about {needed}, cores permitting, or {cheaper}."
 
 
-def find_epoch_starts(account: Account, wait: DataWait | None) -> list[Finding]:
+def find_epoch_starts(account: TimeAccount, wait: DataWait | None) -> list[Finding]:
     ledger, firsts, later = account.ledger, [np.zeros(0)], [np.zeros(0)]
     loader = account.main[-1].steps.loader if account.main else None
     for timing in account.main:

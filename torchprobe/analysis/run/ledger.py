@@ -8,8 +8,8 @@ from torchprobe.events import PHASES
 from torchprobe.rundir.schema import PAUSE_KINDS
 
 from .columns import GAP, OTHER, PARTS, Array
-from .evidence import Evidence
-from .rank_tables import Process
+from .evidence import LineEvidence
+from .rank_tables import RankProcess
 from .records import MAX_NUMBER
 from .timing import Timing
 
@@ -47,7 +47,7 @@ class Ledger:
         return {entry: self.ms[entry] * scale / 1e3 for entry in ENTRIES}
 
 
-def keep_ledger(processes: list[Process], main: list[Timing], side: list[Timing], evidence: Evidence) -> Ledger:
+def keep_ledger(processes: list[RankProcess], main: list[Timing], side: list[Timing], evidence: LineEvidence) -> Ledger:
     """`main` has a timing for each trial of the main stage, and `side` one for each other stage."""
     ms = dict.fromkeys(ENTRIES, 0.0)
     ledger = Ledger(ms, steps=sum(len(timing.steps) for timing in main))
@@ -91,7 +91,7 @@ def keep_ledger(processes: list[Process], main: list[Timing], side: list[Timing]
     return ledger
 
 
-def _tail(process: Process, start_us: float, evidence: Evidence) -> Tail:
+def _tail(process: RankProcess, start_us: float, evidence: LineEvidence) -> Tail:
     samples = evidence.samples
     samples = samples[(samples["attempt"] == process.attempt) & (samples["at_us"] > start_us)]
     if not (ending := process.ending):

@@ -15,9 +15,9 @@ from torchprobe.common.frames import Frame
 from torchprobe.rundir.schema import COLLECTED_FLAG, INSPECTED_FLAG, PAUSE_KINDS
 
 from .columns import GAP, PARTS, Array
-from .evidence import Evidence
+from .evidence import LineEvidence
 from .ledger import ENTRY_OF_PART, Tail
-from .places import Place
+from .places import SampledLine
 from .timing import MIN_STEADY_STEPS, Timing, thinned
 
 _USUAL_FACTOR = 1.5
@@ -32,7 +32,7 @@ class StackTime:
     """The time that one stack took in one part of the steps."""
 
     stack: int
-    place: Place
+    place: SampledLine
     phase: str
     """An entry of the ledger, with pauses counted to the phase in which they fell."""
     part: int | None
@@ -54,26 +54,26 @@ class StepSamples:
     rows: Array
     """Each one's step, as a position in the timing."""
 
-    def heaviest(self, chosen: Array, places: list[Place]) -> Place | None:
+    def heaviest(self, chosen: Array, places: list[SampledLine]) -> SampledLine | None:
         """The line with the most time among the `chosen` samples."""
         own = self.samples[chosen]
         return top_place(zip(map(places.__getitem__, own["stack"]), own["ms"].tolist(), strict=True))
 
 
-def top_place(weighted: Iterable[tuple[Place, float]]) -> Place | None:
+def top_place(weighted: Iterable[tuple[SampledLine, float]]) -> SampledLine | None:
     """The line with the most weight, with the call beneath it that has the most."""
-    by_frame: dict[Frame, dict[Place, float]] = defaultdict(lambda: defaultdict(float))
+    by_frame: dict[Frame, dict[SampledLine, float]] = defaultdict(lambda: defaultdict(float))
     for place, weight in weighted:
         by_frame[place.frame][place] += weight
     calls = max(by_frame.values(), key=lambda calls: sum(calls.values()), default=None)
     return max(calls, key=calls.__getitem__) if calls else None
 
 
-def place_in(times: Iterable[StackTime], chosen: Callable[[StackTime], bool]) -> Place | None:
+def place_in(times: Iterable[StackTime], chosen: Callable[[StackTime], bool]) -> SampledLine | None:
     return top_place((time.place, time.ms) for time in times if chosen(time))
 
 
-def locate_samples(timings: list[Timing], evidence: Evidence) -> list[StepSamples]:
+def locate_samples(timings: list[Timing], evidence: LineEvidence) -> list[StepSamples]:
     """One for each timing. Samples are matched to steps by time, since a guessed step may turn out to be none."""
     samples = evidence.samples.copy()
     owner, row = np.full(len(samples), -1), np.zeros(len(samples), int)
@@ -103,7 +103,7 @@ def locate_samples(timings: list[Timing], evidence: Evidence) -> list[StepSample
     return [StepSamples(samples[owner == number], row[owner == number]) for number in range(len(timings))]
 
 
-def stack_times(timing: Timing, located: StepSamples, is_main: bool, evidence: Evidence) -> list[StackTime]:
+def stack_times(timing: Timing, located: StepSamples, is_main: bool, evidence: LineEvidence) -> list[StackTime]:
     times: list[StackTime] = []
     if not len(located.rows):
         return times
@@ -149,7 +149,7 @@ def stack_times(timing: Timing, located: StepSamples, is_main: bool, evidence: E
     return times
 
 
-def tail_times(tail: Tail, evidence: Evidence) -> list[StackTime]:
+def tail_times(tail: Tail, evidence: LineEvidence) -> list[StackTime]:
     times, samples = [], tail.samples
     for kind in PAUSE_KINDS:
         if tail.ms.get(kind):
@@ -161,7 +161,7 @@ def tail_times(tail: Tail, evidence: Evidence) -> list[StackTime]:
     return times
 
 
-def _looks_like(kind: str, samples: Array, evidence: Evidence) -> Array:
+def _looks_like(kind: str, samples: Array, evidence: LineEvidence) -> Array:
     if kind == "gc":
         return np.asarray(samples["flags"] & COLLECTED_FLAG > 0)
     return np.asarray(np.array([place.pause == kind for place in evidence.places], bool)[samples["stack"]])
@@ -176,7 +176,13 @@ def _less_hidden_waits(samples: Array, waits_for_gpu: Array, hidden: float) -> A
 
 
 def _divided(
-    ms: float, samples: Array, steps: Array | None, phase: str, part: int | None, pause: str | None, evidence: Evidence
+    ms: float,
+    samples: Array,
+    steps: Array | None,
+    phase: str,
+    part: int | None,
+    pause: str | None,
+    evidence: LineEvidence,
 ) -> list[StackTime]:
     if ms <= 0 or samples["ms"].sum() <= 0:
         return []

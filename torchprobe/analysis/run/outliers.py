@@ -10,7 +10,7 @@ from torchprobe.events import PHASES
 
 from .columns import DATA, GAP, OTHER, Array
 from .line_times import StepSamples
-from .places import Place
+from .places import SampledLine
 from .timing import Timing, thinned
 
 MIN_EXCESS_MS = 400
@@ -52,7 +52,7 @@ class RecurringPause:
 
     cause: str | None
     part: int
-    place: Place | None
+    place: SampledLine | None
     positions: Array
     """In `Outliers.rows`."""
 
@@ -61,7 +61,7 @@ class RecurringPause:
 class Outliers:
     rows: Array
     """Of type OUTLIER."""
-    places: dict[int, Place]
+    places: dict[int, SampledLine]
     """By step, the line at which it was slow."""
     absences: dict[int, float]
     """For the steps before which the rank spent long on another stage or in the Probe, how long."""
@@ -87,7 +87,7 @@ class Outliers:
         return found
 
 
-def find_outliers(timing: Timing, rank: int, located: StepSamples, places: list[Place]) -> Outliers:
+def find_outliers(timing: Timing, rank: int, located: StepSamples, places: list[SampledLine]) -> Outliers:
     steps, numbers = timing.steps, timing.steps["step"]
     usual = _neighbours_time(timing)
     excess = timing.total - usual

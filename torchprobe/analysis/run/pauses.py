@@ -8,7 +8,7 @@ import numpy as np
 from torchprobe.common.frames import Frame
 from torchprobe.common.units import counted, format_ms
 
-from .account import Account
+from .account import TimeAccount
 from .columns import Array
 from .finding import Finding, amount, cost_keys, finding
 from .line_times import place_in
@@ -21,14 +21,14 @@ MIN_RECOMPILES = 3
 """For one guard. A healthy job recompiles once or twice, as for a short last batch or for evaluation."""
 
 
-def pause_lengths(account: Account, kind: str) -> Array:
+def pause_lengths(account: TimeAccount, kind: str) -> Array:
     """The time that pauses of this kind took in each step that had any."""
     lengths = [timing.paused(kind) for timing in (*account.main, *account.side)]
     joined = np.concatenate([*lengths, [tail.ms.get(kind, 0) for tail in account.ledger.tails]])
     return np.asarray(joined[joined > 0])
 
 
-def find_checkpoints(account: Account) -> list[Finding]:
+def find_checkpoints(account: TimeAccount) -> list[Finding]:
     lengths, ledger = pause_lengths(account, "checkpoint"), account.ledger
     if not account.is_large(ms := float(lengths.sum()), lengths.max(initial=0)):
         return []
@@ -49,7 +49,7 @@ def find_checkpoints(account: Account) -> list[Finding]:
     return [finding("checkpoint", message, action, place, count=len(lengths), **cost_keys(ledger, ms))]
 
 
-def find_collections(account: Account, slow_lines: list[SlowLine], about: Row) -> list[Finding]:
+def find_collections(account: TimeAccount, slow_lines: list[SlowLine], about: Row) -> list[Finding]:
     """The collections that a slow line causes are part of that line's finding."""
     lengths, ledger = pause_lengths(account, "gc"), account.ledger
     ms = float(lengths.sum()) - sum(line.gc_ms for line in slow_lines)
@@ -71,11 +71,11 @@ def find_collections(account: Account, slow_lines: list[SlowLine], about: Row) -
     return [finding("gc", message, action, place, **cost_keys(ledger, ms))]
 
 
-def recompile_ms(account: Account) -> float:
+def recompile_ms(account: TimeAccount) -> float:
     return sum(row.duration_ns for _, row in account.evidence.compiles if row.guard) / 1e6
 
 
-def find_recompiles(account: Account) -> list[Finding]:
+def find_recompiles(account: TimeAccount) -> list[Finding]:
     """A function that has hit the limit runs uncompiled from then on, which is worth a finding at any share."""
     compiles, ledger = account.evidence.compiles, account.ledger
     failures = Counter((attempt, row.code, _pattern(row.guard)) for attempt, row in compiles if row.guard)

@@ -19,7 +19,7 @@ _PASSING_ON = frozenset(
 
 
 @dataclass(frozen=True)
-class Place:
+class SampledLine:
     frame: Frame
     """The innermost frame of the user's. Inside a loop that a library runs, it is that library's innermost."""
     call: Frame | None
@@ -72,7 +72,7 @@ def loop_frames(stacks_in_phases: Iterable[tuple[Frames, str]]) -> set[Frame]:
     return {frame for frame, seen in phases.items() if len(seen) > 1}
 
 
-def place_of(stack: Frames, loop: set[Frame]) -> Place:
+def place_of(stack: Frames, loop: set[Frame]) -> SampledLine:
     owners = [owner_of(frame.file) for frame in stack]
     users = [at for at, owner in enumerate(owners) if owner == USER]
     libraries = [at for at, owner in enumerate(owners) if owner == LIBRARY and at > max(users, default=-1)]
@@ -85,7 +85,7 @@ def place_of(stack: Frames, loop: set[Frame]) -> Place:
     saves = _any_within(stack, "serialization.py", "distributed/checkpoint/") or any(
         "save_checkpoint" in frame.function for frame in stack
     )
-    return Place(
+    return SampledLine(
         frame=stack[named],
         call=next((frame for frame in stack[named + 1 :] if frame.function not in _PASSING_ON), None),
         callers=tuple(stack[at] for at in users if at < named and stack[at] not in loop),

@@ -6,7 +6,7 @@ import numpy as np
 
 from torchprobe.common.units import counted, format_ms, format_share
 
-from .account import MIN_SHARE, Account
+from .account import MIN_SHARE, TimeAccount
 from .columns import DATA, GAP, OTHER, Array
 from .drift import find_drift
 from .finding import Finding, amount, cost_keys, finding, part_of, phase_of, where
@@ -32,7 +32,7 @@ class RankCosts:
     gpu: GpuUse | None
 
 
-def find_costs(account: Account, outliers: list[Outliers], about: Row) -> RankCosts:
+def find_costs(account: TimeAccount, outliers: list[Outliers], about: Row) -> RankCosts:
     """This also marks the `outliers` that a recurring cost explains, so that they are not stalls as well."""
     wait, use, drifts = data_wait(account), gpu_use(account), find_drift(account)
     slow_lines = find_slow_lines(account)
@@ -70,7 +70,7 @@ def _has_finding(pause: RecurringPause, costs: RankCosts) -> bool:
     return bool(is_fetch) or any(cost["kind"] == "drift" and part_of(cost) == pause.part for cost in costs.findings)
 
 
-def _account_for(pause: RecurringPause, outliers: Outliers, account: Account, costs: RankCosts) -> bool:
+def _account_for(pause: RecurringPause, outliers: Outliers, account: TimeAccount, costs: RankCosts) -> bool:
     """Give what the loop does again and again a finding or a note. A pause in the model or the data stays a stall."""
     if pause.cause not in _NOUNS and (pause.cause or pause.part not in (OTHER, GAP)):
         return False
@@ -92,7 +92,7 @@ def _account_for(pause: RecurringPause, outliers: Outliers, account: Account, co
     return len(lengths) >= MIN_ROUTINE
 
 
-def _is_ordinary(outliers: Outliers, account: Account) -> Array:
+def _is_ordinary(outliers: Outliers, account: TimeAccount) -> Array:
     """One checkpoint, start of an epoch or collection is in the ledger, and is a stall only if it is long."""
     rows = outliers.rows
     is_small = np.array([account.ledger.share(ms) < MIN_SHARE for ms in rows["excess_ms"].tolist()], bool)

@@ -32,7 +32,7 @@ StageKey = tuple[str, int]
 
 
 @dataclass
-class Process:
+class RankProcess:
     """One attempt: a process that wrote into the rank's folder. Times are in microseconds since 1970."""
 
     attempt: int
@@ -49,7 +49,7 @@ class Process:
     numbers: dict[StageKey, Array] = field(default_factory=dict)
     """Its step numbers, in ascending order."""
 
-    def overlaps(self, other: "Process") -> bool:
+    def overlaps(self, other: "RankProcess") -> bool:
         """Whether both were making steps at the same time."""
         if self.steps_start_us is None or other.steps_start_us is None:
             return False
@@ -58,7 +58,7 @@ class Process:
 
 @dataclass
 class RankTables:
-    processes: list[Process]
+    processes: list[RankProcess]
     """Oldest first."""
     stages: list[StageRows]
     outside_spans: dict[str, SpanTotal]
@@ -83,7 +83,7 @@ def read_rank(folder: RankFolder, reader: Reader) -> RankTables:
     tables = RankTables([], [], {})
     parts: dict[StageKey, list[StageRows]] = defaultdict(list)
     for attempt in reversed(attempts):
-        process = Process(attempt, reader.about(folder.path / f"attempt.{attempt}.json"))
+        process = RankProcess(attempt, reader.about(folder.path / f"attempt.{attempt}.json"))
         stages = _steps_that_count(folder.table("steps", attempt), reader, process, tables.processes, len(attempts) > 1)
         device = _read_device(folder.table("device", attempt), reader)
         for key, rows in stages.items():
@@ -100,7 +100,7 @@ def read_rank(folder: RankFolder, reader: Reader) -> RankTables:
 
 
 def _steps_that_count(
-    path: Path, reader: Reader, process: Process, later: list[Process], keep_numbers: bool
+    path: Path, reader: Reader, process: RankProcess, later: list[RankProcess], keep_numbers: bool
 ) -> dict[StageKey, StageRows]:
     """The steps of `process` that no later attempt ran again. This also fills in what `process` says of its steps."""
     stages = _read_steps(path, reader, {})
@@ -124,7 +124,7 @@ def _steps_that_count(
     return _read_steps(path, reader, replaced) if process.repeated_ns else stages
 
 
-def _is_restart(earlier: Process, later: Process) -> bool:
+def _is_restart(earlier: RankProcess, later: RankProcess) -> bool:
     """Whether `later` took over from `earlier`, rather than running beside it or being another job."""
     if earlier.overlaps(later):
         return False

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torchprobe.common.frames import USER, Frame
 from torchprobe.common.units import counted, format_ms, format_share
 
-from .account import Account
+from .account import TimeAccount
 from .columns import DATA, FORWARD, GAP, OTHER
 from .finding import Finding, amount, cost_keys, finding, phase_of
 from .line_times import StackTime, place_in
@@ -46,7 +46,7 @@ class SlowLine:
         return max(self.times, key=lambda time: time.ms).part or DATA
 
 
-def find_slow_lines(account: Account) -> list[SlowLine]:
+def find_slow_lines(account: TimeAccount) -> list[SlowLine]:
     """Where no line is large alone, the innermost call that is large with all that it calls stands for them."""
     left = _outside_the_model(account)
     found: list[SlowLine] = []
@@ -65,13 +65,13 @@ def find_slow_lines(account: Account) -> list[SlowLine]:
         left = [time for time in left if id(time) not in taken]
 
 
-def _is_large(line: SlowLine, account: Account) -> bool:
+def _is_large(line: SlowLine, account: TimeAccount) -> bool:
     is_measured = sum(time.samples for time in line.times) >= MIN_SAMPLES
     is_more_than_gc = line.ms - line.gc_ms >= _MIN_OWN_SHARE * line.ms
     return is_measured and is_more_than_gc and account.is_large(line.ms, max(line.by_step.values(), default=0))
 
 
-def _outside_the_model(account: Account) -> list[StackTime]:
+def _outside_the_model(account: TimeAccount) -> list[StackTime]:
     """Waiting for data, saving and compiling are left out too, since they have findings of their own."""
     times = [
         time
@@ -100,7 +100,7 @@ def _outside_the_model(account: Account) -> list[StackTime]:
     return list(filter(is_outside, times))
 
 
-def slow_line_finding(line: SlowLine, account: Account) -> Finding:
+def slow_line_finding(line: SlowLine, account: TimeAccount) -> Finding:
     ledger, steps = account.ledger, line.by_step
     inner = place_in(line.times, lambda time: not time.pause)
     place = inner if inner and inner.frame == line.frame else None

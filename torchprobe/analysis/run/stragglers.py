@@ -12,12 +12,12 @@ import numpy as np
 from torchprobe.common.frames import Frame
 from torchprobe.common.units import format_ms, format_share
 
-from .account import Account
+from .account import TimeAccount
 from .columns import BACKWARD, DATA, GAP, PARTS, Array
 from .finding import BLAME_ORDER, Finding, finding, phase_of, where
 from .input_bound import worker_place
 from .line_times import top_place
-from .places import Place
+from .places import SampledLine
 from .timing import Timing, block_means
 
 MIN_EXCESS_MS = 5
@@ -46,19 +46,19 @@ def own_work(timing: Timing) -> Array:
 class RankProfile:
     times: Array
     """A low, middle and high time for each part, then for the rank's own work and for its whole step."""
-    lines: dict[tuple[int, Place], float]
+    lines: dict[tuple[int, SampledLine], float]
     """The time a step of the larger lines, by part."""
     share_per_ms: float
     """The share of the run's time that one millisecond in each step makes."""
 
 
-def rank_profile(timing: Timing, account: Account) -> RankProfile:
+def rank_profile(timing: Timing, account: TimeAccount) -> RankProfile:
     measures = (*timing.elapsed, own_work(timing), timing.total)
     profile = np.array([times[timing.sample] for times in measures])
     profile = np.quantile(profile, (0.2, 0.5, 0.8), axis=1).T
     # Workers deliver in bursts, which only means can see.
     profile[DATA] = np.sort(block_means(timing.elapsed[DATA, timing.steady]))[1:4]
-    lines: dict[tuple[int, Place], float] = defaultdict(float)
+    lines: dict[tuple[int, SampledLine], float] = defaultdict(float)
     for time in account.times:
         if time.part is None or time.pause:
             continue
@@ -74,7 +74,7 @@ def rank_profile(timing: Timing, account: Account) -> RankProfile:
     return RankProfile(np.maximum(profile, 0), largest, account.ledger.share(len(timing.steps) * 1e-6) * 1e6)
 
 
-def _line_behind(slow: RankProfile, healthy: RankProfile, part: int) -> Place | None:
+def _line_behind(slow: RankProfile, healthy: RankProfile, part: int) -> SampledLine | None:
     """The line of `part` that takes the most beyond what it takes on a healthy rank."""
     extra: dict[Frame, float] = defaultdict(float)
     for sign, profile in ((1, slow), (-1, healthy)):
