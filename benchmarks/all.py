@@ -1,4 +1,4 @@
-"""Prints the whole table: python benchmarks/all.py [NAME ...]"""
+"""Prints the whole table: python benchmarks/all.py [NAME[:ARGUMENT] ...]"""
 
 import os
 import platform
@@ -17,10 +17,11 @@ print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_ve
 print(HEADER, flush=True)
 failed = False
 for name in sys.argv[1:] or NAMES:
+    script, *arguments = name.split(":")
     with tempfile.TemporaryDirectory() as scratch:
         environment = {**os.environ, "OMP_NUM_THREADS": "1"}
         done = subprocess.run(
-            [sys.executable, HERE / f"{name}.py"], cwd=scratch, env=environment, stderr=subprocess.PIPE
+            [sys.executable, HERE / f"{script}.py", *arguments], cwd=scratch, env=environment, stderr=subprocess.PIPE
         )
     if done.returncode:
         failed = True

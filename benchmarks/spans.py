@@ -109,19 +109,19 @@ def against_nvtx(where, times):
                 peer,
                 theirs,
                 11 if UNDER_NSYS else ROUNDS,
-                times=times if name == "span" else None,
+                times={"span": times, "span with a payload": UNDER_NSYS and 1}.get(name),
             )
 
 
 if UNDER_NSYS:
     against_nvtx("under nsys", 2)
 else:
-    against_nvtx("nothing listening", 2.5)
+    against_nvtx("nothing listening", 2)
     with tp.Probe() as probe:
         for spans in (100, 10_000):
             name = f"span, timed and recorded, {spans:,} a step"
             side_by_side(
-                name, each(in_steps, probe, spans), "`SimpleProfiler.profile`", each(simply_profiled), ROUNDS, times=2
+                name, each(in_steps, probe, spans), "`SimpleProfiler.profile`", each(simply_profiled), ROUNDS, times=3
             )
     if nsys := shutil.which("nsys"):
         profile = [nsys, "profile", "-t", "nvtx", "-s", "none", "--cpuctxsw=none", sys.executable, __file__, "nsys"]

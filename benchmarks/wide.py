@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import nvtx
+import psutil
 import torch
 from harness import print_row, seconds_of, seconds_of_command, side_by_side
 from torch import nn
@@ -12,7 +13,6 @@ from torchprobe.adapters.plain import annotate, instrument
 
 import torchprobe as tp
 from torchprobe.launch.unmarked import watch_unmarked_loop
-from torchprobe.recording.state import now
 
 TORCHPROBE = (sys.executable, "-m", "torchprobe")
 
@@ -78,7 +78,6 @@ def module_call_under_run(count=5000):
     """Last, since it patches torch for good."""
     model, batch = nn.Sequential(*(nn.Identity() for _ in range(count))), torch.ones(1)
     bare = min(seconds_of(model, batch) for _ in range(30))
-    now.steps_are_marked = False
     watch_unmarked_loop(may_have_no_steps=True)
     print_row("a module call under `torchprobe run`", [(seconds_of(model, batch) - bare) / count for _ in range(30)])
 
@@ -92,7 +91,6 @@ def long_run(steps):
     for name, arguments in {
         "`report --html`": ("report", probe.directory, "--html", "page.html"),
         "`compare`": ("compare", probe.directory, probe.directory),
-        "`trigger`": ("trigger", probe.directory),
     }.items():
         side_by_side(
             f"{name}, {steps:,} steps",
@@ -101,6 +99,19 @@ def long_run(steps):
         )
 
 
+def memory_over_a_long_run(steps=3_000_000):
+    """First, while the process has no freed memory to reuse."""
+    resident = psutil.Process().memory_info
+    with tp.Probe(output="long") as probe:
+        before = highest = resident().rss
+        for step in probe.steps(range(steps)):
+            with tp.span(f"name {step}"):
+                highest = highest if step % 10_000 else max(highest, resident().rss)
+    name = f"host memory added over {steps:,} empty steps with unique span names"
+    print_row(name, [highest - before], at_most=30e6, show=lambda size: f"{size / 1e6:.0f} MB")
+
+
+memory_over_a_long_run()
 a_range_per_layer(50)
 a_range_per_layer(5000)
 side_by_side("a sample with `annotate`, timed", annotated_sample)

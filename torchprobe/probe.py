@@ -42,6 +42,7 @@ from torchprobe.recording.ending import close_at_exit, sum_up
 from torchprobe.recording.facts import settle_facts
 from torchprobe.recording.ranges import profiler_attached
 from torchprobe.recording.run import ActiveRun
+from torchprobe.recording.span_kinds import cost_of_a_span
 from torchprobe.recording.state import now
 from torchprobe.recording.stepping import StepBlock, SteppedLoader
 from torchprobe.recording.timeline import Timeline
@@ -185,6 +186,7 @@ class Probe:
         if run := self.run:
             for notice in notices if run.rank == 0 else ():
                 warn_once(notice)
+            run.about["span_ns"] = cost_of_a_span()
             run.start_listeners()
         return self
 

@@ -245,6 +245,17 @@ def note_checkpoint() -> None:
         now.active.note(Event.CHECKPOINT)
 
 
+def cost_of_a_span(repeats: int = 100) -> int:
+    """In nanoseconds, on the running Probe's thread. The report prices a job's spans with it."""
+    sample, start_ns = object.__new__(Span), perf_counter_ns()
+    sample.name, sample._starts = "calibration", []
+    for _ in range(repeats):
+        sample._enter_timed()
+        sample._exit_timed(None, None, None)
+    now.active.spans.pop(sample.name, None)
+    return (perf_counter_ns() - start_ns) // repeats
+
+
 class _StoredCall(property):
     """A method that is a C function kept on each span. `ExitStack` looks it up on the class, so this is callable."""
 
