@@ -10,12 +10,13 @@ import torch
 from tiny_transformer import TinyTransformer, make_loader
 
 torch.distributed.init_process_group("gloo")
-model = torch.nn.parallel.DistributedDataParallel(TinyTransformer(), broadcast_buffers=False)
+model = torch.nn.parallel.DistributedDataParallel(TinyTransformer())
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
 for step, (sequences,) in enumerate(make_loader(100)):
+    loss = model(sequences)
     if step == 40 and torch.distributed.get_rank() == 1:
-        time.sleep(3600)  # stands in for a read from a dead network mount
-    model(sequences).backward()
+        time.sleep(3600)  # stands in for a write to a dead network mount
+    loss.backward()
     optimizer.step()
     optimizer.zero_grad()
