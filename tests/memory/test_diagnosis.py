@@ -136,6 +136,13 @@ def test_errors_of_libraries_graphs_and_a_gpu_that_is_full_at_the_start():
                 take(400)
             finally:
                 graph.capture_end()
+
+        del graph
+        torch.cuda.empty_cache()
+        with caught, tp.watch_oom("pool"):
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                take(700).zero_()
+            take(500)
         """,
         env={"CUDASIM_DEVICES": 2},
     )
@@ -143,6 +150,7 @@ def test_errors_of_libraries_graphs_and_a_gpu_that_is_full_at_the_start():
     assert only_report("full")["findings"][0]["kind"] == "external_memory"
     assert [only_report(folder)["findings"][0]["device"] for folder in ("nccl", "cufft", "rocm")] == [1, 1, 1]
     assert only_report("capture")["findings"][0]["remedy"] == "empty_cache"
+    assert only_report("pool")["findings"][0]["remedy"] == "share_pool"
 
 
 @pytest.mark.gpu

@@ -46,3 +46,12 @@ def test_the_message_gives_the_evidence(runs):
     assert "accumulation" not in str(main("large_validation_batch"))
     assert "FSDP" not in str(main("small_model_with_a_huge_batch"))
     assert main("outputs_of_a_trainer")["kept_by_description"].startswith("`self.outputs`, a list of ")
+
+
+@pytest.mark.skipif(not HAS_TRAINER, reason="needs transformers")
+def test_under_a_trainer_the_holders_are_not_the_line_that_starts_it(runs):
+    (device,) = remedy_jobs.last_report(runs / "predictions_reduced" / "empty")["devices"]
+
+    assert device["oom"]["function"] == "evaluate_with_trainer"
+    assert device["holders"][0]["file"].endswith("trainer_pt_utils.py")
+    assert "evaluate_with_trainer" not in [holder["function"] for holder in device["holders"]]

@@ -182,6 +182,8 @@ class Walk:
 
     def _enter_instance(self, item: object, path: Path) -> None:
         attributes = self.attributes(item)
+        if path.function and path.keeper_length != float("inf") and self._is_users_class(type(item)):
+            path = Path("self", class_name(type(item)))  # the user knows it by no name that a framework has for it
         if is_a(item, torch.optim.Optimizer):
             self.optimizers.append(item)
         elif is_a(item, nn.Module):

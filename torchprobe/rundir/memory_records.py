@@ -33,7 +33,7 @@ class Reference(Struct):
     has_graph: bool = False
     """Some of them are kept through an autograd graph."""
     function: str | None = None
-    """The function of a library whose local variable it is."""
+    """Where the name holds, unless in the user's running code: a library's function, or a class of the user's."""
 
 
 class ModuleEntry(Struct):

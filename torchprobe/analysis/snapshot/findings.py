@@ -27,7 +27,7 @@ def findings(snapshot: Snapshot, evidence: Evidence) -> list[Finding]:
         "stage": moment.stage if moment else None,
         "step": moment.step if moment else None,
         "phase": oom.phase,
-        **place(oom.stack.site),
+        **place(oom.stack.failing_site),
     }
     describe = {
         LEAK: _leak,

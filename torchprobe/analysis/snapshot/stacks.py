@@ -37,6 +37,12 @@ class Stack:
         return None if best is None else self.frames[best]
 
     @cached_property
+    def failing_site(self) -> Frame | None:
+        """As `site`, except that a framework's line stands in for the user's only inside the model."""
+        in_model = any(frame.calls_module for frame in self.frames)
+        return self.site if in_model else min(self.frames, key=lambda frame: frame.owner, default=None)
+
+    @cached_property
     def loads_checkpoint(self) -> bool:
         return any(frame.within("serialization.py") or "/safetensors/" in frame.file for frame in self.frames)
 

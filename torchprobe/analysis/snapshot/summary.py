@@ -83,8 +83,8 @@ def _oom(evidence: Evidence) -> dict[str, Any]:
         "outside_bytes": evidence.outside,
         "free_bytes": oom.device_free,
         "phase": oom.phase,
-        **place(oom.stack.site),
-        "label": oom.stack.site.short_name if oom.stack.site else None,
+        **place(oom.stack.failing_site),
+        "label": oom.stack.failing_site.short_name if oom.stack.failing_site else None,
     }
 
 
