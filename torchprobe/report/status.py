@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from torchprobe.analysis.state.ranks import RunState, read_ranks
+from torchprobe.analysis.state.ranks import BEAT_SECONDS, RunState, read_ranks
 from torchprobe.analysis.state.verdict import judge
 from torchprobe.analysis.state.wording import clauses, duration
 from torchprobe.common.rank_lists import name_ranks
@@ -39,7 +39,8 @@ def show_status(path: Path | None, watch: bool, as_json: bool) -> int:
             shown = (_CLEAR_SCREEN if watch and sys.stdout.isatty() else "") + _text(status)
         encoding = sys.stdout.encoding or "utf-8"
         print(shown.encode(encoding, "replace").decode(encoding), flush=True)
-        if not watch or status["state"] != "running":
+        is_about_to_beat = not status["state"] and 0 <= time.time() - directory.stat().st_mtime < BEAT_SECONDS
+        if not watch or not (status["state"] == "running" or is_about_to_beat):
             return EXIT_CODES.get(status["state"], 0)
         time.sleep(WATCH_SECONDS)
 
