@@ -403,3 +403,16 @@ def test_a_rank_outside_a_group_follows_the_wait_through_it():
         wait_for_hang(3)
         assert hangs("rank", "line") == ("hung", [(2, line_of("spins", path))])
         assert all(state.beat.hang.collectives for state in read_ranks(RUN).ranks.values())
+
+
+def test_a_rank_that_starts_another_waits_quietly_while_that_is_busy_starting():
+    source = """
+    import subprocess, torch.distributed as dist
+    other = "sum(range(10**8)); import torch.distributed as dist; dist.init_process_group('gloo')"
+    child = subprocess.Popen([sys.executable, "-c", other], env={**os.environ, "RANK": "1"})
+    dist.init_process_group("gloo")
+    train(3)
+    child.wait()
+    """
+    done = torchprobe(*WATCHED[2:], script(LOOP, source), env={**loopback(), "RANK": 0, "WORLD_SIZE": 2})
+    assert NO_PROGRESS not in done.stderr and verdict() == ("finished", [])

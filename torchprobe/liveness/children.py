@@ -1,6 +1,7 @@
 """Lists this process's descendants."""
 
 import os
+import time
 from functools import lru_cache
 from pathlib import Path
 
@@ -9,11 +10,24 @@ import psutil
 from torchprobe.log import ignoring
 
 MAX_DESCENDANTS = 512
+_LOOKS, _LOOK_SECONDS = 5, 0.05
 
 
 def descendants() -> list[int]:
     """All of them. It reads a file of every process on the machine, so it is for a job that stands still."""
     return sorted(child.pid for child in psutil.Process().children(recursive=True))
+
+
+def has_busy_descendant() -> bool:
+    """Whether one is running or reading the disk at any of a few looks, which take a moment."""
+    pids = descendants()
+    for _ in range(_LOOKS if pids else 0):
+        for pid in pids:
+            with ignoring(psutil.Error):
+                if psutil.Process(pid).status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP):
+                    return True
+        time.sleep(_LOOK_SECONDS)
+    return False
 
 
 def started_by(threads: set[int]) -> list[int]:

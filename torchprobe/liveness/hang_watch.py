@@ -11,16 +11,17 @@ from torchprobe.analysis.state.ranks import read_heartbeat
 from torchprobe.common.threads import start_thread
 from torchprobe.events import Run
 from torchprobe.log import ignoring, say
-from torchprobe.rundir.heartbeat import Hang, Place, Stall
+from torchprobe.rundir.heartbeat import LONG_PAUSE_FACTOR, Hang, Place, Stall
 from torchprobe.rundir.layout import RankFolder
 
+from .children import has_busy_descendant
 from .hang_record import Evidence, gather_evidence
 from .progress import Look, Progress
 
 MAX_RECORDED = 5
 """The hangs whose stacks are saved, and the stalls that the heartbeat keeps."""
 MAX_PEERS = 64
-_DISK_SECONDS = 1.0
+_DISK_SECONDS = _RETRY_SECONDS = 1.0
 _UNWINDING_SECONDS = 15
 """An exception closes the phases that it leaves, which looks like progress. It may take this long to reach us."""
 _SETTLED_LOOKS = 10
@@ -56,6 +57,11 @@ class HangWatch:
 
     def _consider(self, look: Look) -> None:
         run, since_ns = self._run, self._run.progress_ns
+        # Lightning's first rank starts the others, which have no heartbeat while they import torch.
+        may_be_starting = look.idle_seconds < LONG_PAUSE_FACTOR * look.patience_seconds
+        if look.place.activity == "rendezvous" and may_be_starting and has_busy_descendant():
+            self._waiting, self._ask_peers_at = look, time.monotonic() + _RETRY_SECONDS
+            return
         evidence = gather_evidence(look, self._progress.placer, self._closing)
         may_wait = evidence.collective or (look.place.activity == "backward" and not evidence.hang.collectives)
         if may_wait and run.world_size > 1 and (seconds := self._time_that_peers_have()) > 0:
