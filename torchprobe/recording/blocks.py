@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import AsyncGenerator, Callable, Generator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
@@ -36,9 +36,8 @@ class Block:
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         raise NotImplementedError
 
-    def around_generator(self) -> tuple[Manager, Manager]:
-        """What holds a generator's whole life, and what holds each stretch between its yields."""
-        return self, nullcontext()
+    holds_only_stretches = False
+    """Around a generator it holds each stretch between two yields, and not the generator's whole life."""
 
     def across_awaits(self) -> Manager:
         """The form of this block that other tasks may run inside."""
@@ -76,24 +75,39 @@ def _wrap_coroutine(block: Block, function: Callable[..., Any]) -> Callable[...,
     return wrapper
 
 
+class _Stretches:
+    """Runs each stretch of a generator inside a block.
+
+    `close` is the generator's own, so that no Python of ours runs in the finalizer of one that is dropped.
+    """
+
+    def __init__(self, block: Block, inner: Generator[Any, Any, Any]) -> None:
+        self._block, self._inner, self.close = block, inner, inner.close
+
+    def __iter__(self) -> Any:
+        return self
+
+    @transparent_wrapper
+    def send(self, value: Any = None) -> Any:
+        with self._block:
+            return self._inner.send(value)
+
+    __next__ = send
+
+    @transparent_wrapper
+    def throw(self, *error: Any) -> Any:
+        with self._block:
+            return self._inner.throw(*error)
+
+
 def _wrap_generator(block: Block, function: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         if is_dynamo_compiling():
             return (yield from function(*args, **kwargs))
-        life, stretch = block.around_generator()
-        with life:
-            inner = function(*args, **kwargs)
-            resume, sent = inner.send, None
-            while True:
-                try:
-                    with stretch:
-                        item = [resume(sent)]
-                except StopIteration as stop:
-                    return stop.value
-                try:
-                    resume, sent = inner.send, (yield item.pop())  # popped, so that we keep no tensor alive
-                except BaseException as error:
-                    resume, sent = inner.throw, error
+        if block.holds_only_stretches:
+            return (yield from _Stretches(block, function(*args, **kwargs)))
+        with block:
+            return (yield from function(*args, **kwargs))
 
     return wrapper
 

@@ -124,7 +124,7 @@ class ActiveRun:
     def progress_ns(self) -> int:
         step = self.timeline.step
         if not step:
-            return self.timeline.idle_since_ns
+            return max(self.timeline.idle_since_ns, self.timeline.handed_over_ns)  # the latter after an empty step
         return max([step.start_ns, *step.codes[-1:]])
 
     @cached_property

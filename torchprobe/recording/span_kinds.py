@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
 from threading import get_ident
@@ -19,7 +19,7 @@ from torchprobe.common.tape import add_span
 from torchprobe.common.torch_private import never_compiled
 from torchprobe.events import Event
 from torchprobe.recording import ranges
-from torchprobe.recording.blocks import Block, Manager
+from torchprobe.recording.blocks import Block
 from torchprobe.recording.pauses import CHECKPOINT
 from torchprobe.recording.ranges import DEFAULT_DOMAIN, Category, Color, Payload
 from torchprobe.recording.state import now
@@ -135,8 +135,7 @@ class Span(Block):
         if pop:
             pop()
 
-    def around_generator(self) -> tuple[Manager, Manager]:
-        return nullcontext(), self
+    holds_only_stretches = True
 
     @contextmanager
     def across_awaits(self) -> Iterator[None]:

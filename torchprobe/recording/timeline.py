@@ -57,7 +57,7 @@ class Timeline:
         self.training_is_marked = False
         self.delegated = False
         """The steps run in child processes, so having none here is no fault."""
-        self.idle_since_ns = perf_counter_ns()
+        self.idle_since_ns = self.handed_over_ns = perf_counter_ns()
         """Where the gap before the next step begins."""
         self.probe_ns = 0
         """What the next row will carry."""
@@ -210,7 +210,7 @@ class Timeline:
             if len(self.finished) > self.batch_size:
                 self.batch_size = STEPS_PER_BATCH
                 self.on_batch()
-            idle_ns = perf_counter_ns()
+            self.handed_over_ns = idle_ns = perf_counter_ns()
             self.probe_ns += idle_ns - step.end_ns
             # An empty step's time counts towards the gap before the next.
             self.idle_since_ns = idle_ns - (step.gap_ns + step.duration_ns) * step.empty
