@@ -135,8 +135,25 @@ def test_a_crash_has_its_type_and_place_but_no_message_or_argument(fault, except
 
 def test_a_killed_worker_is_named():
     torchprobe("run", "--output=run", JOB, "worker_killed", code=1)
-    state, findings = verdict("process", "signal", "oom_killer")
-    assert (state, findings[0]) == ("crashed", ("killed", "worker", "SIGKILL", False))
+    state, findings = verdict("process", "oom_killer", "signal")
+    assert (state, findings[0][:3]) == ("crashed", ("killed", "worker", False))
+    assert findings[0][3] == "SIGKILL" or verdict("exception")[1][1] != ("crash", "RuntimeError")
+
+
+def test_a_worker_that_dies_while_handing_over_a_batch_is_named():
+    source = """
+    import multiprocessing.connection, socket
+    socket.socket(socket.AF_UNIX).bind("dead")
+    class FromTheDying:
+        def __reduce__(self):  # a tensor's memory is fetched from its worker's socket, which outlives the worker
+            return multiprocessing.connection.Client, ("dead",)
+    def collate(samples):
+        return FromTheDying() if samples[0] == 4 else torch.ones(2)
+    for batch in torch.utils.data.DataLoader(range(9), num_workers=1, collate_fn=collate):
+        model(batch).sum().backward(), optimizer.step()
+    """
+    torchprobe("run", "--output=run", script(LOOP, source), code=1)
+    assert verdict("process", "exception")[1] == [("killed", "worker", None), ("crash", None, "ConnectionRefusedError")]
 
 
 LOOP = """

@@ -50,7 +50,10 @@ def describe_failure(error: BaseException, position: Place, placer: Placer) -> F
         place = structs.replace(place, frame=encodable(telling_frame(there[::-1] + stack)))
     deaths = (match["signal"] for link in chain if (match := _WORKER_DIED.search(_text(link))))
     signal = next(filter(None, deaths), "").strip()
-    return Failure(type(error).__name__, place, time.time_ns() // 1000, _cause(error), _SIGNAL_NAMES.get(signal))
+    # A worker that dies while it hands over a batch breaks the connection before torch has noticed its death.
+    is_cut_off = place.activity == "loader" and issubclass(type(error), ConnectionError | EOFError)
+    cause = "worker_died" if is_cut_off or signal else _cause(error)
+    return Failure(type(error).__name__, place, time.time_ns() // 1000, cause, _SIGNAL_NAMES.get(signal))
 
 
 def _chain(error: BaseException) -> list[BaseException]:

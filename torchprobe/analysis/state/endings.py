@@ -152,8 +152,8 @@ def _worker_killed(run: RunState, state: RankState, failure: Failure) -> Finding
             _MORE_SHARED,
             False,
         )
-    elif signal == "SIGKILL" and not oom_killer:
-        action = "The scheduler's log and `dmesg` tell who sent the signal."
+    elif signal in ("SIGKILL", None) and not oom_killer:
+        action = "The scheduler's log and `dmesg` tell what ended it."
     return state_finding(
         "killed",
         f"{message}{_usage(memory)}{why}",
