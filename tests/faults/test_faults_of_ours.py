@@ -71,8 +71,9 @@ CUDA_FAULTS = {
 def test_a_fault_on_cuda(loop, fault):
     source, env, words = CUDA_FAULTS[fault]
     done = python(script(MODEL, loop, SAME_LOSS_THEN_EXIT.format(fault=source)), cuda=True, code=42, env=env)
-    [warning] = warnings_in(done.stderr)
-    assert words in warning and len(rows("run")) == 12
+    warnings = warnings_in(done.stderr)
+    assert len(warnings) == 1 and words in warnings[0], warnings
+    assert len(rows("run")) == 12
 
 
 @pytest.mark.parametrize(

@@ -117,7 +117,9 @@ def test_host_memory_is_flat_over_a_long_run_whose_span_names_never_repeat():
     steps = int(os.environ.get("LONG_RUN_STEPS", 500_000))
     assert int(python(script(source), steps, timeout=None).stdout) < 20_000
     with open("run/rank0/steps.0.jsonl") as file:
-        assert sum(1 for _ in file) == steps and len(list(Path("run").rglob("*.*"))) == 3
+        assert sum(1 for _ in file) == steps
+    tables = {"attempt", "state", "steps", "stats", "outside", "samples", "stacks"}
+    assert sorted(path.name.partition(".")[0] for path in Path("run").rglob("*.*")) == sorted(tables)
 
 
 @pytest.mark.cuda

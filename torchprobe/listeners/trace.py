@@ -12,7 +12,7 @@ from torch.profiler import ProfilerActivity, record_function
 
 from torchprobe.common.patches import Handle
 from torchprobe.events import Listener, NamedSpan, Step
-from torchprobe.log import ignoring, say, warn_once
+from torchprobe.log import say, warn_once
 from torchprobe.recording.profiler_slot import run_in_slot
 from torchprobe.recording.ranges import profiler_attached
 from torchprobe.recording.windows import Window, WindowListener
@@ -85,16 +85,12 @@ class TraceWindows(WindowListener):
         """The trace goes to local scratch space first, so that the job does not wait for the run directory's disk."""
         if window.is_void:
             return
-        scratch = Path(tempfile.mkdtemp(prefix="torchprobe-trace-"))
-        exported = scratch / "trace.json"
         try:
-            with ignoring(RuntimeError):  # how a failure shows in torch 2.16; earlier versions only log it
-                profiler.export_chrome_trace(str(exported))
-            if not exported.exists():
-                raise OSError(errno.EIO, "the trace could not be written; is the disk full?")
-            content = exported.open("rb")  # open and unlinked, it vanishes however the job ends
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+            with tempfile.TemporaryDirectory(prefix="torchprobe-trace-") as scratch:
+                profiler.export_chrome_trace(f"{scratch}/trace.json")
+                content = Path(scratch, "trace.json").open("rb")  # noqa: SIM115  unlinked, it goes however the job ends
+        except (FileNotFoundError, RuntimeError) as error:  # torch 2.16 raises; earlier versions only log a failure
+            raise OSError(errno.EIO, "the trace could not be written to TMPDIR; is the disk full?") from error
 
         def copy(path: Path) -> None:
             with content, path.open("wb") as file:

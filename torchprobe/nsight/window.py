@@ -15,7 +15,7 @@ from torchprobe.common import cuda_start
 from torchprobe.common.gpu_wait import wait_for_gpu
 from torchprobe.common.patches import Handle
 from torchprobe.common.torch_private import never_compiled
-from torchprobe.events import Run
+from torchprobe.events import Event, Run
 from torchprobe.log import harmless, warn_once
 from torchprobe.nsight.booking import Booking
 from torchprobe.nsight.session import TRIGGER_DOMAIN, TRIGGER_RANGE, Report, Session, Share, current_session
@@ -164,19 +164,19 @@ class Capture(Block):
         run = _running()
         self._opened.append(not now.disabled and (run is None or run.selected))
         if self._opened[-1]:
-            self._excuse_the_step()
+            self._note_window()
             window.open("capture")
 
     @never_compiled
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         if self._opened.pop():
             window.close()
-            self._excuse_the_step()
+            self._note_window()
 
     @staticmethod
-    def _excuse_the_step() -> None:
+    def _note_window() -> None:
         if now.timeline:
-            now.timeline.note("window")
+            now.timeline.note(Event.WINDOW)
 
 
 @overload

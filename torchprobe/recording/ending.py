@@ -62,7 +62,7 @@ def sum_up(run: ActiveRun, explain_gaps: bool) -> None:
 
 def _explain_gaps(run: ActiveRun) -> None:
     steps_run = run.timeline.steps_run()
-    if not steps_run and not run.timeline.delegated:
+    if not (steps_run or run.timeline.delegated or run.claimed):  # else the summary says what to mark
         warn_once(
             "the Probe closed with no steps. Mark them with probe.steps(loader) or tp.step, outside compiled code; "
             "`torchprobe run` finds them by itself where a module is called or a loss goes backward."
