@@ -7,7 +7,7 @@ import pytest
 from loops import MODEL, UNEDITED
 from support import ROOT, python, script, torchprobe, warnings_in
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 # What the pages take for granted.
 GIVEN = """
@@ -52,8 +52,12 @@ RUN_COMMANDS = sorted(
 )
 
 
+# The launchers' commands ask for eight GPUs, and have tests of their own.
+LAUNCHERS = re.compile("torchrun|accelerate|deepspeed|distributed")
+
+
 @pytest.mark.nsys
-@pytest.mark.parametrize("command", RUN_COMMANDS)
+@pytest.mark.parametrize("command", [command for command in RUN_COMMANDS if not LAUNCHERS.search(command)])
 def test_a_command_runs(command):
     script(MODEL, UNEDITED.replace("(12)", "(20)"))
     assert "20 train steps" in torchprobe(*shlex.split(command)).stderr
@@ -67,3 +71,9 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_readmes_first_command_finds_the_line_that_it_shows():
+    [command] = re.findall(r"&& torchprobe run (.*)", (ROOT / "README.md").read_text())
+    [shown] = re.findall(r"slow_line: \S+", (ROOT / "README.md").read_text())
+    assert shown in torchprobe("run", ROOT / command, env={"CUDA_VISIBLE_DEVICES": ""}).stderr

@@ -30,7 +30,7 @@ def say(message: str) -> None:
     text = f"torchprobe: {message}\n"
     with ignoring(OSError, ValueError, AttributeError):  # stderr may be full, closed or None
         stream: Any = sys.stderr
-        if stream is sys.__stderr__:
+        if stream and stream is sys.__stderr__:
             # Text that is stuck in Python's buffer at exit would turn the job's exit code into 120.
             stream.flush()
             os.write(stream.fileno(), text.encode(stream.encoding, "backslashreplace"))

@@ -173,7 +173,7 @@ class DeviceTimer(Listener):
     def _plan(self, step: Step, edges: list[Edge], stretches_ms: list[float], total_ns: int) -> None:
         """From a step that has an event at every edge."""
         notable_ns = max(_NOTABLE_NS, _NOTABLE_SHARE * total_ns)
-        skipped = {}
+        skipped: Skipped = {}
         for at, stretch_ms in enumerate(stretches_ms):
             (phase, since_ns, code), (_, until_ns, next_code) = edges[at : at + 2]
             if not phase and max(stretch_ms * 1e6, until_ns - since_ns) < notable_ns:

@@ -27,7 +27,7 @@ class Block:
     __slots__ = ()
 
     def __new__(cls, *_: Any) -> Any:
-        compile_as_nullcontext(cls)
+        compile_as_nullcontext(cast(Any, cls))
         return object.__new__(cls)
 
     def __enter__(self) -> Any:

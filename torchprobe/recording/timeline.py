@@ -89,6 +89,8 @@ class Timeline:
         """Open a step. Returns None if it joins one that is open, or if another thread has one open."""
         thread = get_ident()
         if not (guessed or (self.training_is_marked and not self.stop_guessing)):
+            if self.step and thread != self.thread:
+                return None
             self.end_guessed_steps()
             self.training_is_marked |= stage == TRAIN
         parent = self.step
