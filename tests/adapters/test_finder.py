@@ -220,3 +220,61 @@ def test_a_loss_module_left_in_training_mode_hides_no_evaluation(batches):
                 with torch.no_grad():
                     criterion(model(batch), batch[:, :1])
     assert [counts(step) for step in diary.steps] == ([(1, 2, 1, 1)] * 2 + [(1, 2, 0, 0)] * batches) * 2
+
+
+def test_a_closure_runs_inside_the_step_of_its_update():
+    model, calls = nn.Linear(4, 1), []
+    optimizer = torch.optim.LBFGS(model.parameters(), lr=0.01, max_iter=3)
+
+    def closure():
+        calls[-1] += 1
+        optimizer.zero_grad()
+        (loss := (model(torch.ones(4)) - 5).square().sum()).backward()
+        return loss
+
+    with found() as diary:
+        for _ in range(4):
+            calls.append(0)
+            optimizer.step(closure)
+    assert [counts(step) for step in diary.steps] == [(0, number, number, 1) for number in calls]
+
+
+def test_a_loss_without_gradients_shows_evaluation_in_training_mode():
+    (model, optimizer), criterion, batch = learner(), nn.MSELoss(), torch.ones(2, 4)
+    with found() as diary:
+        for _ in range(3):
+            with torch.no_grad():
+                target = model(batch) + 1
+            criterion(model(batch), target).backward()
+            optimizer.step()
+            for _ in range(2):
+                with torch.no_grad():
+                    criterion(model(batch), target)
+    assert [(step.stage, counts(step)[2:]) for step in diary.steps] == [
+        ("train", (1, 1)),
+        ("validation", (0, 0)),
+        ("validation", (0, 0)),
+    ] * 3
+
+
+@pytest.mark.parametrize("has_an_idle_optimizer", [False, True])
+def test_one_batch_used_again_with_no_call_of_a_module(has_an_idle_optimizer):
+    pairs = [learner() for _ in range(1 + has_an_idle_optimizer)]
+    weight, optimizer = pairs[0][0][0].weight, pairs[0][1]
+    with found() as diary:
+        batch = next(iter(DataLoader(Samples(3))))
+        for _ in range(20):
+            (batch @ weight).sum().backward()
+            optimizer.step()
+    assert diary.numbers() == list(range(11 if has_an_idle_optimizer else 0, 20))
+
+
+def test_a_fetch_between_forward_and_backward_is_no_evaluation():
+    (model, optimizer), batches = learner(), iter(DataLoader(Samples(9)))
+    with found() as diary:
+        batch = next(batches)
+        for _ in range(4):
+            loss, batch = model(batch).sum(), next(batches)
+            loss.backward()
+            optimizer.step()
+    assert [(step.stage, counts(step)[1:]) for step in diary.steps] == [("train", (1, 1, 1))] * 4

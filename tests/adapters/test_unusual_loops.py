@@ -32,6 +32,15 @@ def fetching_ahead(loader):
         yield ahead
         ahead = batch
     yield ahead
+class Autoencoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.blocks = nn.Linear(4, 4), nn.ModuleList([nn.Linear(4, 2), nn.ReLU(), nn.Linear(2, 4)])
+    def decode(self, code):
+        for block in self.blocks: code = block(code)
+        return code
+    def forward(self, batch): return self.decode(self.encoder(batch))
+    def generate(self, batch): return self(self(batch))
 """
 
 LOOPS = {
@@ -131,6 +140,34 @@ LOOPS = {
         """,
         {"train": 8},
     ),
+    "samples drawn in training mode, between passes that fetch ahead": (
+        """
+        model, optimizer = learner()
+        for epoch in range(3):
+            for (batch,) in fetching_ahead(DataLoader(Samples(4))): update(model, optimizer, batch)
+            with torch.no_grad(): model(x), model(x)
+        """,
+        {"train": 12},
+    ),
+    "evaluation through a method that calls the layers": (
+        """
+        model = Autoencoder().to(device)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for epoch in range(2):
+            for (batch,) in make_loader(4): update(model.train(), optimizer, batch)
+            with torch.no_grad(): [model.eval().decode(x) for _ in range(3)]
+        """,
+        {"train": 8, "validation": 6},
+    ),
+    "inference through methods": (
+        """
+        model = Autoencoder().to(device).eval()
+        with torch.no_grad():
+            for _ in range(3): model.forward(x)
+            for _ in range(2): model.generate(x)
+        """,
+        {"predict": 7},
+    ),
     "inference from a loader": (
         """
         model = make_model().eval()
@@ -170,3 +207,21 @@ def test_each_new_model_and_optimizer_is_a_trial(batches):
     torchprobe("run", "--output=run", script(MODEL, GIVEN, source))
     found = Counter((row["stage"], row.get("trial", 0)) for row in rows("run"))
     assert found == {(stage, trial): 4 for stage in ("train", "validation") for trial in range(3)}
+
+
+@pytest.mark.parametrize("batches", ["DataLoader(Samples(4))", "[[x]] * 4"])
+@pytest.mark.parametrize("evaluations", [1, 2], ids=["evaluated after", "evaluated before and after"])
+def test_a_trial_keeps_its_own_steps_while_earlier_models_live_on_in_eval_mode(batches, evaluations):
+    source = f"""
+        kept = []
+        for trial in range(3):
+            (model, optimizer), training, held_out = learner(), {batches}, {batches}
+            kept += model, optimizer, training, held_out
+            if {evaluations} == 2: evaluate(model, held_out)
+            for (batch,) in training: update(model, optimizer, batch)
+            evaluate(model.eval(), held_out)
+    """
+    torchprobe("run", "--output=run", script(MODEL, GIVEN, source))
+    found = Counter((row["stage"], row.get("trial", 0)) for row in rows("run"))
+    counts = {"train": 4, "validation": 4 * evaluations}
+    assert found == {(stage, trial): count for stage, count in counts.items() for trial in range(3)}

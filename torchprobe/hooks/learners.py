@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from enum import Enum, auto
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -30,15 +31,19 @@ class Role(Enum):
 class Model:
     """One module that the loop calls directly."""
 
-    __slots__ = ("evaluated_before", "is_trainable", "reference", "role", "steps_in_a_row")
+    __slots__ = ("evaluated_before", "is_loss", "is_part", "is_trainable", "reference", "role", "steps_in_a_row")
 
-    def __init__(self, module: nn.Module, table: dict[int, Model]) -> None:
+    def __init__(self, module: nn.Module, table: dict[int, Model], caller: FrameType | None) -> None:
         self.reference = weakref.ref(module, partial(table.pop, id(module)))  # no Python runs in the finalizer
         self.role = Role.UNKNOWN if has_parameters(module) else Role.NO_WEIGHTS
         self.is_trainable = has_parameters(module, trainable=True)
+        self.is_loss = self.role is Role.NO_WEIGHTS and type(module).__name__.endswith("Loss")
+        self.is_part = self.role is Role.UNKNOWN and caller is not None and _is_a_method_of_another(caller, module)
+        """It is a layer of a model that was entered through a method, such as `decode` or `forward`, not by a call."""
         self.evaluated_before, self.steps_in_a_row = -1, 0
 
     def note_evaluation(self, next_training_step: int) -> None:
+        """A model that is evaluated before each of several training steps in a row is a helper."""
         if next_training_step != self.evaluated_before:
             follows = next_training_step == self.evaluated_before + 1
             self.evaluated_before, self.steps_in_a_row = next_training_step, self.steps_in_a_row * follows + 1
@@ -46,14 +51,28 @@ class Model:
                 self.role = Role.HELPER
 
 
+def _is_a_method_of_another(caller: FrameType, module: nn.Module) -> bool:
+    """It goes by the classes in the caller's file, since reading a frame's variables would keep their values alive."""
+    code = caller.f_code
+    if code.co_varnames[:1] != ("self",):
+        return False
+    classes = [value for value in list(caller.f_globals.values()) if issubclass(type(value), type)]
+    owners = [
+        one for one in classes if issubclass(one, nn.Module) and one is not nn.Module and code.co_name in vars(one)
+    ]
+    return any(type(module) is not owner for owner in owners)
+
+
 class Models:
+    """The modules that the loop has called directly, and whether those that train are in eval mode now."""
+
     def __init__(self) -> None:
         self.by_id: dict[int, Model] = {}
         self.any_trained = False
         self._switched: list[weakref.ref[nn.Module]] = []
 
-    def add(self, module: nn.Module) -> Model:
-        model = self.by_id[id(module)] = Model(module, self.by_id)
+    def add(self, module: nn.Module, caller: FrameType | None = None) -> Model:
+        model = self.by_id[id(module)] = Model(module, self.by_id, caller)
         return model
 
     def note_training(self, module: nn.Module) -> None:
@@ -89,17 +108,19 @@ class Optimizers:
     def __init__(self) -> None:
         self._expected = [weakref.ref(optimizer) for optimizer in live_optimizers()]
         self.any_seen = bool(self._expected)
-        self._built_since_update: list[weakref.ref[Any]] = []
+        self.built_since_update: list[weakref.ref[Any]] = []
+        self.watched_weight: WatchedWeight | None = None
+        """What stands in for an optimizer while none has been seen."""
 
     def note_built(self, optimizer: object) -> None:
         self.any_seen = True
         if not any(known() is optimizer for known in self._expected):
             self._expected = [*(one for one in self._expected if one() is not None), weakref.ref(optimizer)]
-            self._built_since_update = [*self._built_since_update[-1000:], self._expected[-1]]
+            self.built_since_update = [*self.built_since_update[-1000:], self._expected[-1]]
 
     def note_update(self, optimizer: object) -> bool:
         """Returns whether this optimizer comes as a surprise, since it was built before we were watching."""
-        self.any_seen, self._built_since_update = True, []
+        self.any_seen, self.built_since_update = True, []
         for known in self._expected:
             if known() is optimizer:
                 return False
@@ -109,11 +130,9 @@ class Optimizers:
         self._expected = [*self._expected, weakref.ref(optimizer)]
         return len(self._expected) > 1
 
-    def keep_only_the_new(self) -> bool:
-        """Returns whether any were built since the last update."""
-        if self._built_since_update:
-            self._expected = self._built_since_update
-        return bool(self._built_since_update)
+    def keep_only_the_new(self) -> None:
+        """Stop waiting for those that were built before the last update."""
+        self._expected, self.built_since_update = self.built_since_update, []
 
     def keep_only(self, updated: set[int]) -> None:
         self._expected = [known for known in self._expected if key_of(known()) in updated]

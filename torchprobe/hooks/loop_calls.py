@@ -1,6 +1,8 @@
 """Tells a follower of the calls that make up a training loop, and runs each as a phase if the follower says so."""
 
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, Protocol
 
 import torch
@@ -44,6 +46,14 @@ def follow_loop(handle: Handle, follower: Follower) -> None:
     hook_backward(handle, _as_phase(follower, BACKWARD, follower.before_backward, follower.after_backward))
     handle.patch(*locate(OPTIMIZER_BUILT), inside(follower.optimizer_built))
     hook_updates(handle, follower.before_update, follower.after_update)
+
+
+def calling_frame() -> FrameType | None:
+    """For a `before` method: the frame that made the call, above the method itself and the patch."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame and frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    return frame
 
 
 def _as_phase(follower: Follower, phase: Phase, before: Before, after: After) -> Wrap:
