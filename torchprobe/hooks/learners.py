@@ -60,7 +60,7 @@ def _is_a_method_of_another(caller: FrameType, module: nn.Module) -> bool:
     owners = [
         one for one in classes if issubclass(one, nn.Module) and one is not nn.Module and code.co_name in vars(one)
     ]
-    return any(type(module) is not owner for owner in owners)
+    return any(owner not in type(module).__mro__ for owner in owners)
 
 
 class Models:
