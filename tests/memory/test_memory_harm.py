@@ -142,7 +142,8 @@ def test_an_inspected_step_is_as_without_us():
                 torch.autograd.grad(model(torch.empty(8, 64, device="cuda")).sum(), model[0].bias)
                 optimizer.step()
                 optimizer.zero_grad()
-                seen.append(torch.cuda.memory_allocated() - before)
+                # In KiB, since the autograd thread may drop the first gradient, a single number, a moment late.
+                seen.append((torch.cuda.memory_allocated() - before) // 1024)
             return seen, counter.frame_count
 
         gc.disable()
