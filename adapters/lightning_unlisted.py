@@ -31,14 +31,20 @@ class _Unlisted:
             self._tuners.pop(id(trainer), None)
             return self._hooks_by_trainer.pop(id(trainer), {}).get(name)
         hooks = self._hooks_by_trainer.get(id(trainer))
+        if not hooks and name == "on_save_checkpoint":  # a script may save after `fit` has returned
+            return getattr(self._callback_for(trainer), name, None)
         tuner = self._tuners.get(id(trainer))
         # While the tuner has set the callbacks aside, a listed one would hear nothing either.
         return hooks.get(name) if hooks and not (tuner and tuner not in trainer.callbacks) else None
 
+    def _callback_for(self, trainer: Any) -> ProbeCallback | None:
+        if any(isinstance(listed, ProbeCallback) for listed in trainer.callbacks):
+            return None
+        return _chosen.get(trainer) or (ProbeCallback.following() if self.every_trainer else None)
+
     def _choose(self, trainer: Any) -> None:
         self._hooks_by_trainer.pop(id(trainer), None)
-        callback = _chosen.get(trainer) or (ProbeCallback.following() if self.every_trainer else None)
-        if callback and not any(isinstance(listed, ProbeCallback) for listed in trainer.callbacks):
+        if callback := self._callback_for(trainer):
             names = (name for name in vars(ProbeCallback) if name.startswith("on_") or name in ("setup", "teardown"))
             self._hooks_by_trainer[id(trainer)] = {name: getattr(callback, name) for name in names}
             self._tuners[id(trainer)] = private.tuner_among(trainer.callbacks)

@@ -79,6 +79,7 @@ class GuessingAdapter(Adapter):
             return timeline if timeline and timeline is now.timeline and not timeline.training_is_marked else None
 
         if timeline:
+            timeline.training_is_marked = False  # an earlier loop's marks say nothing about this one
             self._attached = StepFinder(unless_marked, ends_steps=not self._framework_ends_steps)
             self._attached.last_no_longer_than(timeline)
         return timeline

@@ -7,7 +7,6 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torchprobe.common.handlers import raised_by_signal_handler
 
@@ -29,8 +28,8 @@ def say(message: str) -> None:
     """Print a result on stderr, whatever the job's logging level."""
     text = f"torchprobe: {message}\n"
     with ignoring(OSError, ValueError, AttributeError):  # stderr may be full, closed or None
-        stream: Any = sys.stderr
-        if stream and stream is sys.__stderr__:
+        stream = sys.stderr
+        if sys.__stderr__ and stream is sys.__stderr__:
             # Text that is stuck in Python's buffer at exit would turn the job's exit code into 120.
             stream.flush()
             os.write(stream.fileno(), text.encode(stream.encoding, "backslashreplace"))

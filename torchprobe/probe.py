@@ -38,7 +38,7 @@ from torchprobe.publish.destinations import destinations
 from torchprobe.publish.listener import Publisher
 from torchprobe.recording.blocks import Function
 from torchprobe.recording.dispatch import Listeners
-from torchprobe.recording.ending import close_at_exit, sum_up
+from torchprobe.recording.ending import close_at_exit, jobs, sum_up
 from torchprobe.recording.facts import settle_facts
 from torchprobe.recording.ranges import profiler_attached
 from torchprobe.recording.run import ActiveRun
@@ -140,10 +140,11 @@ class Probe:
         self.run: ActiveRun | None = None
         self.has_started = False
         self._next_numbers = {TRAIN: start_step}
-        self._blocks = 0
+        self._blocks = self._job_start_us = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "run": None, "_blocks": 0, "_next_numbers": dict(self._next_numbers)}
+        not_started = {"run": None, "_blocks": 0, "_job_start_us": 0}
+        return {**self.__dict__, **not_started, "_next_numbers": dict(self._next_numbers)}
 
     @property
     def timeline(self) -> Timeline | None:
@@ -196,9 +197,12 @@ class Probe:
         listeners.add(*options.listeners, users=True)
         listeners.add(DeviceTimer())
         listeners.on_change = now.changed
+        self._job_start_us = self._job_start_us or jobs.start_of_the_next_us()
         timeline = Timeline(listeners, self._next_numbers)
         timeline.on_facts = settle_facts if options.listeners else None
-        return ActiveRun(dataclasses.replace(options, output=options.output or self.directory), timeline, rank, loggers)
+        run = ActiveRun(dataclasses.replace(options, output=options.output or self.directory), timeline, rank, loggers)
+        run.about["process_start_us"] = self._job_start_us
+        return run
 
     @never_compiled
     def close(self, error: BaseException | None = None, *, quietly: bool = False) -> None:
@@ -286,7 +290,7 @@ def _forget_the_parent() -> None:
     global _changing_probes
     _changing_probes = threading.RLock()  # another thread of the parent may have held it
     for probe in now.probes:
-        run, probe.run, probe._blocks = probe.run, None, 0
+        run, probe.run, probe._blocks, probe._job_start_us = probe.run, None, 0, 0
         if run:
             run.timeline.forget_steps()
             run.hooks.remove()

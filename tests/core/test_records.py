@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from loops import Diary
-from support import rows, wait_until
+from support import python, rows, script, wait_until
 from torch.utils.data import DataLoader
 
 import torchprobe as tp
@@ -200,3 +200,20 @@ def test_a_closed_probe_gives_its_report_and_shows_it():
 def test_every_public_name_has_help():
     assert all(len(getattr(tp, name).__doc__ or "") > 20 for name in tp.__all__)
     assert all(f"{option}:" in tp.Probe.__doc__ for option in tp.Probe.__init__.__kwdefaults__)
+
+
+def test_a_later_probe_is_not_charged_with_the_time_of_an_earlier_one():
+    source = """
+        import time, torch, torchprobe as tp
+        def run(seconds):
+            with tp.Probe() as probe:
+                for _ in probe.steps(range(2)): time.sleep(seconds)
+            return probe
+        run(0.5)
+        began = time.time()
+        time.sleep(0.2)
+        report = run(0).report()
+        assert 0.2 <= report["wall"]["startup"] <= report["wall_seconds"] < time.time() - began + 0.5
+        print(report["job"]["start_us"] / 1e6 - began)
+    """
+    assert abs(float(python(script(source)).stdout)) < 0.5

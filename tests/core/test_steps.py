@@ -240,7 +240,7 @@ def test_importing_and_constructing_do_nothing():
         tp.Probe(capture="1", trace="2", snapshot="3", ranges=True), tp.watch_oom("dumps"), tp.capture(), tp.step()
         assert world() == before and not torch.cuda.is_initialized()
     """
-    assert python(script(source)).stderr == ""
+    assert python(script(source), fresh=True).stderr == ""
 
 
 class Stop(Exception):

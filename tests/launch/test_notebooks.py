@@ -1,10 +1,11 @@
 """The cell magic, in a real Jupyter kernel."""
 
+import time
 from pathlib import Path
 
 import pytest
 from loops import LIGHTNING_TASK, MODEL, UNEDITED
-from support import environment, rows
+from support import environment, report, rows
 
 manager = pytest.importorskip("jupyter_client.manager")
 
@@ -49,6 +50,13 @@ def test_each_cell_is_a_run_of_its_own_with_its_report_inline(cell):
     assert (len(rows(first)), len(rows(second))) == (12, 7)
     assert [len(list(run.glob("rank0/trace-*"))) for run in (first, second)] == [1, 0]
     assert cell("step")[1]["text/plain"] == "6"
+
+
+def test_the_time_before_a_cell_is_not_its_start_up(cell):
+    began = time.time()
+    assert cell(f"%%torchprobe --output run\n{UNEDITED}")[0] == "ok"
+    found = report("run")
+    assert found["job"]["start_us"] / 1e6 >= began and found["wall_seconds"] <= time.time() - began
 
 
 def test_an_error_fails_the_cell_at_its_line_and_the_report_is_still_shown(cell):

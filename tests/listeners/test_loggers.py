@@ -188,6 +188,7 @@ def test_a_second_trainers_loggers_take_over():
 def test_a_rank_whose_logger_is_a_dummy_keeps_its_files_or_says_so(warnings, monkeypatch):
     loggers = pytest.importorskip("lightning.pytorch.loggers")
     pytest.importorskip("mlflow")
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true"), monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setattr(pytest.importorskip("lightning.fabric.utilities").rank_zero_only, "rank", 1)
     board = loggers.CSVLogger("logs", version=0)
     train([board, loggers.MLFlowLogger(tracking_uri=Path("store").absolute().as_uri())])

@@ -48,7 +48,8 @@ def test_a_host_far_ahead_of_the_device_has_a_bounded_backlog_and_loses_no_step(
         print(calls("cudaEventCreate", *SYNCS))
     """
     created, *syncs = printed(source)
-    assert created <= 4100 and syncs == [0, 0, 0] and len(rows("run")) == 20_000
+    assert created <= 4096 + 20  # the timer's pool, and two for each step that is watched for syncs
+    assert syncs == [0, 0, 0] and len(rows("run")) == 20_000
     # Each step that fits the backlog, at six events at most, has its device row. The first has no earlier work.
     timed = rows("run", "device")
     assert [row["step"] for row in timed[: 4096 // 6]] == list(range(4096 // 6)) and sum(

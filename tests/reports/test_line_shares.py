@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from support import script, torchprobe
+from support import python, script, torchprobe
 from synthetic_runs import report_json
 
 MODEL = """
@@ -78,3 +78,16 @@ def test_a_line_of_python_gets_its_share(loop, milliseconds, cores):
     assert (line["phase"], line["share"]) == ("forward", pytest.approx(true_share, abs=0.1))
     if loop == "transformers":  # its own work is named by its own lines, not by the call of `train`
         assert any(line["file"].endswith("trainer.py") and line["phase"] == "other" for line in report["lines"])
+
+
+def test_one_collection_is_charged_to_no_line():
+    source = """
+        import gc, time, torch, torchprobe as tp
+        with tp.Probe(output="run") as probe:
+            for step in probe.steps(range(40)):
+                time.sleep(0.005), step == 20 and gc.collect()
+    """
+    python(script(source))
+    report = report_json("run")
+    not_collecting = report["wall_seconds"] - report["wall"]["startup"] - report["wall"]["gc"]
+    assert report["wall"]["gc"] > 0.02 and sum(line["seconds"] for line in report["lines"]) <= not_collecting

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 import time
 from functools import cache
 from pathlib import Path
@@ -36,3 +37,8 @@ def process_start_us() -> int:
     itself = sight(os.getpid())
     age = time.clock_gettime(time.CLOCK_BOOTTIME) - itself.start_ticks / os.sysconf("SC_CLK_TCK") if itself else 0
     return int((time.time() - max(age, 0)) * 1e6)
+
+
+def is_interactive() -> bool:
+    """Whether this is a shell or a notebook, which outlives each job in it and each error."""
+    return hasattr(sys, "ps1")  # IPython and its kernel set it too

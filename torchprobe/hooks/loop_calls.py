@@ -15,7 +15,8 @@ from torchprobe.log import warn_of_failure
 from torchprobe.recording.span_kinds import Phase
 from torchprobe.recording.spans import BACKWARD, DATA, FORWARD
 
-Arguments, Keywords = tuple[Any, ...], dict[str, Any]
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
 Before = Callable[[Arguments, Keywords], bool]
 After = Callable[[Arguments, Any, BaseException | None], None]
 

@@ -120,8 +120,8 @@ class HostMemoryWatch:
         self.latest = self.latest if self._is_finished else memory
         # Another job may fill the machine too, but only a rank that grows has something to mend.
         if growth:
-            self._warn_if_due("limit")
-        self._warn_if_due("shared")
+            self._warn_if_due(memory, "limit")
+        self._warn_if_due(memory, "shared")
 
     def add_to_rows(self, steps: Sequence[Step]) -> None:
         """Give each sample to the step in which it was taken, or to the next."""
@@ -160,11 +160,11 @@ class HostMemoryWatch:
             return None
         return rise / steps, rise / (floors[-1].at_ns - floors[0].at_ns) * 1e9
 
-    def _warn_if_due(self, which: Literal["limit", "shared"]) -> None:
+    def _warn_if_due(self, latest: HostMemory, which: Literal["limit", "shared"]) -> None:
         def used_bytes(memory: HostMemory) -> int:
             return limit.used_bytes if (limit := getattr(memory, which)) else 0
 
-        limit: Limit | None = getattr(self.latest, which)
+        limit: Limit | None = getattr(latest, which)
         if self._has_warned or not limit or not (growth := self._growth(used_bytes)):
             return
         per_step, per_second = growth

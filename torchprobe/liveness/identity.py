@@ -5,7 +5,6 @@ import re
 import sys
 from pathlib import Path
 
-from torchprobe.common.processes import process_start_us
 from torchprobe.common.units import printable
 from torchprobe.log import ignoring
 from torchprobe.rundir.heartbeat import Job
@@ -13,12 +12,12 @@ from torchprobe.rundir.heartbeat import Job
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
 
-def describe_job() -> Job:
+def describe_job(start_us: int) -> Job:
     """It reads the disk. A spawned rank has only `sys.argv` to tell its script, until that has been imported again."""
     named = vars(sys.modules["__main__"]).get("__file__") or next(iter(sys.argv), None)
     script = Path(named).absolute() if type(named) is str and named and not named.startswith(("-", "<")) else None
     name = printable(script.parent.name if script.name == "__main__.py" else script.name) if script else None
-    return Job(name, platform.node(), process_start_us(), git_commit(script.parent if script else Path.cwd()))
+    return Job(name, platform.node(), start_us, git_commit(script.parent if script else Path.cwd()))
 
 
 def git_commit(start: Path) -> str | None:

@@ -139,7 +139,7 @@ class Liveness(Listener):
     def _write_last_beat(self, ending: Ending, is_rank: bool) -> None:
         """A launcher fails when one of its ranks has, and that rank's record is the one to keep."""
         if is_rank or not roles.has_ranks_written_since(self._run.directory, self._start_us):
-            self._job = self._job or describe_job()
+            self._job = self._job or describe_job(self._run.about["process_start_us"])
             self._beat(ending)
 
     def _watch(self) -> None:
@@ -213,7 +213,7 @@ class Liveness(Listener):
     def _open_record(self) -> None:
         """On the disk thread."""
         run = self._run
-        self._job = describe_job()
+        self._job = describe_job(self._run.about["process_start_us"])
         if self._closing.is_set():
             return
         traces = TraceFiles(run.folder, run.attempt)

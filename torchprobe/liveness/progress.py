@@ -1,6 +1,5 @@
 """How long the training thread has gone without progress, and how long it may."""
 
-import sys
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from threading import main_thread
 
 from msgspec import structs
 
+from torchprobe.common.processes import is_interactive
 from torchprobe.events import TRAIN, Run, Step
 from torchprobe.rundir.heartbeat import DEFAULT_PATIENCE_SECONDS, LONG_PAUSE_FACTOR, Place
 from torchprobe.rundir.stack_dumps import Stack, is_ours
@@ -161,7 +161,7 @@ def _waits_for_a_person(place: Place, stack: Stack) -> bool:
     """At a debugger's prompt, or in a notebook or shell that has left its loop."""
     if any(frame.file.endswith(_DEBUGGERS) and frame.function.startswith(("dispatch_", "do_wait")) for frame in stack):
         return True
-    if not (hasattr(sys, "ps1") or any(shell in frame.file for frame in stack for shell in _SHELLS)):
+    if not (is_interactive() or any(shell in frame.file for frame in stack for shell in _SHELLS)):
         return False
     runs_a_cell = any(frame.is_users and not is_ours(frame) for frame in stack)
     return not (runs_a_cell and (place.in_step or place.activity in ("collective", "rendezvous")))

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from pathlib import Path
 
+from torchprobe.common.processes import is_interactive
 from torchprobe.common.threads import start_thread
 from torchprobe.common.units import printable
 from torchprobe.log import harmless, say
@@ -60,11 +61,6 @@ class _Announcer:
         if self._last and not self._unsaid and fatal is not None and out_of_memory_in(fatal):
             self._unsaid.append(self._last)
         self.say_now()
-
-
-def is_interactive() -> bool:
-    """Whether an error leaves the process running, as in a shell or a notebook."""
-    return hasattr(sys, "ps1") or "ipykernel" in sys.modules
 
 
 announcer = _Announcer()

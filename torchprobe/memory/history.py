@@ -39,7 +39,9 @@ class _SharedHistory:
     @property
     def is_recording(self) -> bool:
         """For us or for the user. Ask only once CUDA has started."""
-        return self._running is not None or (not self._hook and allocator.history_is_on())
+        with harmless(allocator.WATCHING):
+            return self._running is not None or (not self._hook and allocator.history_is_on())
+        return False
 
     def reaches_back_to(self, time_ns: int) -> bool:
         """Whether it has been recording since that reading of `time.perf_counter_ns`. The user's is taken to have."""

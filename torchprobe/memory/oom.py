@@ -11,13 +11,14 @@ from multiprocessing.util import Finalize
 from types import FrameType
 from typing import Any
 
+from torchprobe.common.processes import is_interactive
 from torchprobe.common.torch_private import never_compiled
 from torchprobe.log import harmless, say
 from torchprobe.rundir.files import safe_name
 from torchprobe.rundir.memory_context import Context, Failure
 
 from . import allocator, tensors
-from .announcer import announcer, is_interactive
+from .announcer import announcer
 from .census import FailingJob
 from .failure import (
     frames_from,

@@ -4,12 +4,26 @@ import atexit
 import importlib
 import sys
 import threading
+import time
 from contextlib import suppress
 from multiprocessing import util as multiprocessing_util
 
+from torchprobe.common.processes import is_interactive, process_start_us
 from torchprobe.log import harmless, ignoring, say, warn_once
 from torchprobe.recording.run import ActiveRun
 from torchprobe.recording.state import now
+
+
+class _Jobs:
+    """A process may hold several jobs, one after another. Each one's start-up begins where the last has ended."""
+
+    last_ended_us = 0
+
+    def start_of_the_next_us(self) -> int:
+        return time.time_ns() // 1000 if is_interactive() else max(process_start_us(), self.last_ended_us)
+
+
+jobs = _Jobs()
 
 
 def close_at_exit() -> None:
@@ -27,7 +41,7 @@ def _fatal_error() -> BaseException | None:
     leaving = sys.exc_info()[1]  # a multiprocessing worker is still unwinding
     if isinstance(leaving, SystemExit) and leaving.code and leaving.__context__:
         return leaving.__context__
-    return leaving or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+    return leaving or (None if is_interactive() else getattr(sys, "last_value", None))
 
 
 def _close_all() -> None:
@@ -58,6 +72,8 @@ def sum_up(run: ActiveRun, explain_gaps: bool) -> None:
                 _print_summary(run)
     finally:
         run.stop_writing()
+        if run.timeline.first_numbers:
+            jobs.last_ended_us = time.time_ns() // 1000
 
 
 def _explain_gaps(run: ActiveRun) -> None:

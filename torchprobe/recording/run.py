@@ -17,7 +17,6 @@ import torch
 from torchprobe.common import cuda_start
 from torchprobe.common.allocator_totals import allocator_totals
 from torchprobe.common.patches import Handle
-from torchprobe.common.processes import process_start_us
 from torchprobe.common.threads import start_thread
 from torchprobe.common.version import __version__
 from torchprobe.events import Listener, Step
@@ -154,7 +153,6 @@ class ActiveRun:
             "pid": os.getpid(),
             "job": ranks.job_id(),
             "start_us": self._start_us,
-            "process_start_us": min(process_start_us(), self._start_us),
             "versions": versions,
             "device": self._gpu and self._gpu.name,
             "device_bytes": self._gpu and self._gpu.total_memory,

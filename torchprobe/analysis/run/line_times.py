@@ -121,9 +121,10 @@ def stack_times(timing: Timing, located: StepSamples, is_main: bool, evidence: L
             if (paused := timing.pauses.get((kind, part))) is not None:
                 is_whole = paused[rows] >= _WHOLLY_PAUSED * timing.host[part][rows]
                 chosen = is_work & (paused[rows] > 0) & (is_whole | _looks_like(kind, samples, evidence))
-                times += _divided(
+                found = _divided(
                     paused.sum(), samples[chosen], step_names[rows[chosen]], phase, main_part, kind, evidence
                 )
+                times += _recurring(found) if kind == "gc" else found
                 is_work &= ~chosen
                 host_work = np.maximum(host_work - paused, 0)
 
@@ -159,6 +160,14 @@ def tail_times(tail: Tail, evidence: LineEvidence) -> list[StackTime]:
     for part, entry in enumerate(PARTS[:GAP]):
         times += _divided(tail.ms.get(entry, 0), samples[samples["part"] == part], None, entry, None, None, evidence)
     return times
+
+
+def _recurring(times: list[StackTime]) -> list[StackTime]:
+    """A collection starts at whichever line happens to allocate, so only a line that has had several is charged."""
+    steps: dict[Frame, set[float]] = defaultdict(set)
+    for time in times:
+        steps[time.place.frame].update(time.by_step)
+    return [time for time in times if len(steps[time.place.frame]) > 1]
 
 
 def _looks_like(kind: str, samples: Array, evidence: LineEvidence) -> Array:
