@@ -16,6 +16,11 @@ def test_a_slow_dataset_is_input_bound():
     assert found["share"] == pytest.approx(0.5, abs=0.02) and "num_workers" in found["action"]
 
 
+def test_the_waits_of_a_sweeps_trials_add_up_to_one_finding():
+    [found] = findings([step | {"trial": step["step"] // 20} for step in steps(600, data=33.5)])
+    assert found["kind"] == "input_bound" and found["share"] == pytest.approx(0.5, abs=0.05)
+
+
 @pytest.mark.parametrize("workers", [2, 4, 8])
 @pytest.mark.parametrize("part", ["data", "gap"])
 def test_workers_that_deliver_in_bursts_are_input_bound_and_no_stalls(workers, part):

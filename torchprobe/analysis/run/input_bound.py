@@ -1,6 +1,6 @@
 """Whether the steps wait for data, all the time or at the start of each epoch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
 import numpy as np
@@ -37,9 +37,14 @@ class DataWait:
 
 
 def data_wait(account: TimeAccount) -> DataWait | None:
-    """In a sweep, of the trial that waits longest."""
+    """In a sweep it describes the trial that waits longest, and its share is that of all the trials that wait."""
     waits = [_wait_in(timing, account) for timing in account.main if timing.steady.sum() >= MIN_STEADY_STEPS]
-    return max(waits, key=lambda wait: (wait.binds, wait.share), default=None)
+    if not (longest := max(waits, key=lambda wait: (wait.binds, wait.share), default=None)):
+        return None
+    share, ledger = sum(wait.share for wait in waits if wait.binds or wait is longest), account.ledger
+    # In a short trial run the first compilation may take most of the time, which must not hide the wait.
+    matters = share >= MIN_SHARE * (1 - ledger.share(ledger.ms["compile"]))
+    return replace(longest, share=share, binds=longest.binds and matters)
 
 
 def _wait_in(timing: Timing, account: TimeAccount) -> DataWait:
@@ -56,14 +61,9 @@ def _wait_in(timing: Timing, account: TimeAccount) -> DataWait:
     users_ms = mean_ms * sum(time.ms for time in times if not _calls_loader(time.place)) / sampled_ms
     long_enough = min(median_ms, mean_ms) >= MIN_MEDIAN_MS or mean_ms >= MIN_MEAN_MS
     is_users = not between_steps and users_ms >= max(MIN_MS_A_STEP, MIN_SHARE * step_ms)
-    ledger, ms = account.ledger, mean_ms * len(timing.steps)
-    # In a short trial run the first compilation may take most of the time, which must not hide the wait.
-    matters = mean_ms >= MIN_SHARE * step_ms and ledger.share(ms) >= MIN_SHARE * (
-        1 - ledger.share(ledger.ms["compile"])
-    )
-    binds = (long_enough or is_users) and matters and not _only_starts_workers(timing)
+    binds = (long_enough or is_users) and mean_ms >= MIN_SHARE * step_ms and not _only_starts_workers(timing)
     place = worker_place(account, fetching=True) or place_in(times, lambda time: time.place.loads_data or part == DATA)
-    share = ledger.share(ms)
+    share = account.ledger.share(mean_ms * len(timing.steps))
     return DataWait(
         median_ms, mean_ms, step_ms, share, between_steps, timing.on_device, binds, timing.steps.loader, place
     )
