@@ -44,7 +44,7 @@ class Server:
         self._requests, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         # Only compiled code can have a file name that marks its frame as the interpreter's own, and not the user's.
         code = compile(_SERVE.format(folder=os.path.dirname(__file__)), "<frozen runpy>", "exec")
-        with theirs, open(os.memfd_create("server"), "wb", buffering=0) as compiled:
+        with theirs, tempfile.TemporaryFile(buffering=0) as compiled:
             compiled.write(MAGIC_NUMBER.ljust(PYC_HEADER_BYTES, b"\0") + marshal.dumps(code))
             self._process = subprocess.Popen(
                 [*python, f"/proc/self/fd/{compiled.fileno()}", *modules],

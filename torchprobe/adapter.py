@@ -1,15 +1,13 @@
 """What the framework adapters share: a Probe, and when it starts and closes."""
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any, Self
 
 from torchprobe.hooked_steps import HookedSteps
 from torchprobe.hooks.finder import StepFinder
 from torchprobe.probe import Probe
 from torchprobe.recording.state import now
 from torchprobe.recording.timeline import Timeline
-
-Self = TypeVar("Self", bound="Adapter")
 
 
 class Adapter:
@@ -28,7 +26,7 @@ class Adapter:
         return {**self.__dict__, "_attached": None}
 
     @classmethod
-    def following(cls: type[Self]) -> Self:
+    def following(cls) -> Self:
         """One that feeds the Probe that is running when it attaches, if any, and leaves that one open."""
         adapter = cls()
         adapter._follows = True

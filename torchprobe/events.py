@@ -1,7 +1,5 @@
 """The step events that every loop is mapped onto, and the API through which a listener hears them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Protocol

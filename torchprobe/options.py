@@ -1,7 +1,5 @@
 """The options, and how code, the environment and flags combine."""
 
-from __future__ import annotations
-
 import dataclasses
 import difflib
 import math
@@ -138,7 +136,7 @@ def _peak_flops(value: Any, option: str) -> float:
     try:
         if 0 < float(value) < math.inf:
             return float(value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         pass
     raise OptionError(f"{option}={value!r} is not a positive number such as 989e12.")
 

@@ -1,7 +1,5 @@
 """The Probe: starts the listeners, and closes whatever is open however the job ends."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 import threading
@@ -10,7 +8,7 @@ from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from types import TracebackType
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 from torch.compiler import is_dynamo_compiling
 
@@ -36,7 +34,6 @@ from torchprobe.nsight.listener import CaptureWindows
 from torchprobe.options import Memory, Nsight, Options, Trace, resolve
 from torchprobe.publish.destinations import destinations
 from torchprobe.publish.listener import Publisher
-from torchprobe.recording.blocks import Function
 from torchprobe.recording.dispatch import Listeners
 from torchprobe.recording.ending import close_at_exit, jobs, sum_up
 from torchprobe.recording.facts import settle_facts
@@ -47,8 +44,6 @@ from torchprobe.recording.state import now
 from torchprobe.recording.stepping import StepBlock, SteppedLoader
 from torchprobe.recording.timeline import Timeline
 from torchprobe.schedule import ScheduleLike, stage_name
-
-Batch = TypeVar("Batch")
 
 _changing_probes = threading.RLock()
 
@@ -152,7 +147,7 @@ class Probe:
         run = self.run
         return run.timeline if run else None
 
-    def steps(self, loader: Iterable[Batch], stage: str = TRAIN, accumulate: int = 1) -> SteppedLoader[Batch]:
+    def steps[Batch](self, loader: Iterable[Batch], stage: str = TRAIN, accumulate: int = 1) -> SteppedLoader[Batch]:
         """Give the batches of `loader`, each inside a step that includes the wait for it.
 
         `stage` is "train", "validation" or any other name, and `accumulate` batches make one step.
@@ -262,7 +257,7 @@ _step_blocks: dict[str, StepBlock] = {}
 
 
 @overload
-def step(stage: Function, /) -> Function: ...
+def step[Function: Callable[..., Any]](stage: Function, /) -> Function: ...
 @overload
 def step(stage: str = TRAIN) -> StepBlock: ...
 @never_compiled

@@ -1,7 +1,5 @@
 """Which steps a schedule such as `10:13 every 1000, validation 0` means."""
 
-from __future__ import annotations
-
 import difflib
 import re
 from collections.abc import Callable

@@ -94,7 +94,7 @@ def test_a_span_made_earlier_works_later_and_survives_pickle():
 
 
 def test_any_name_is_text():
-    class Name(str, enum.Enum):
+    class Name(str, enum.Enum):  # noqa: UP042 (its str() is not its value)
         LOAD = "load"
 
     def work():

@@ -13,12 +13,10 @@ import zlib
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, cast
 
 from torchprobe.common.units import format_bytes, printable
 from torchprobe.errors import InputError
-
-Result = TypeVar("Result")
 
 MAX_BYTES = 4 << 30
 MAX_GZIP_RATIO = 300
@@ -36,7 +34,7 @@ class _DataOnly(pickle.Unpickler):
         raise InputError(f"it is a pickle that would run code ({printable(f'{module}.{name}', 60)})")
 
 
-def read_pickle(path: Path, digest: Callable[[Any], Result], expected: str) -> Result:
+def read_pickle[Result](path: Path, digest: Callable[[Any], Result], expected: str) -> Result:
     """What `digest` makes of the file's content. `expected` names it in errors, such as "a memory snapshot".
 
     Even a pickle with no code in it can take gigabytes, spin for years or overflow the C stack in a few bytes.
@@ -83,7 +81,7 @@ def _load(path: Path) -> Any:
     except (EOFError, zlib.error, gzip.BadGzipFile, pickle.UnpicklingError) as error:
         cut_off = isinstance(error, EOFError) or "truncated" in str(error)
         raise InputError("it is empty or cut off" if cut_off else "it is damaged, or not a pickle") from None
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
+    except ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError:
         raise InputError("it is damaged, or not a pickle") from None
 
 

@@ -14,7 +14,7 @@ from functools import partial
 from torchprobe.common.torch_private import never_compiled
 from torchprobe.log import harmless
 
-_watched: dict[object, tuple["weakref.ref[object]", Callable[[], object]]] = {}
+_watched: dict[object, tuple[weakref.ref[object], Callable[[], object]]] = {}
 
 
 class _CallsForTheDropped:

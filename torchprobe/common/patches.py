@@ -1,7 +1,5 @@
 """Replaces attributes of other people's classes and modules, once each, and puts them back."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import os

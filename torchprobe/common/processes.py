@@ -27,7 +27,7 @@ def sight(pid: int) -> Sighting | None:
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
             fields = file.read().rpartition(b")")[2].split()
-    except (FileNotFoundError, ProcessLookupError):
+    except FileNotFoundError, ProcessLookupError:
         return None
     return None if fields[0] in b"ZX" else Sighting(int(fields[_START_TICKS_FIELD]), fields[0] in b"Tt")
 

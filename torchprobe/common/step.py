@@ -1,7 +1,5 @@
 """The step that listeners are given. Its public home is `torchprobe.events`."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Sequence
 from typing import Any

@@ -4,17 +4,15 @@ import gc
 import sys
 from collections.abc import Callable
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from wrapt import register_post_import_hook
 
 from torchprobe.log import harmless
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-def _skip_frames(function: Function, callees_too: bool) -> Function:
+def _skip_frames[Function: Callable[..., Any]](function: Function, callees_too: bool) -> Function:
     with harmless("hiding from torch.compile"):
         frames = torch._C._dynamo.eval_frame
         action = frames._FrameAction
@@ -23,12 +21,12 @@ def _skip_frames(function: Function, callees_too: bool) -> Function:
     return function
 
 
-def never_compiled(function: Function) -> Function:
+def never_compiled[Function: Callable[..., Any]](function: Function) -> Function:
     """After a graph break, Dynamo compiles each function that is called. Keep it off this one and all that it calls."""
     return _skip_frames(function, callees_too=True)
 
 
-def transparent_wrapper(function: Function) -> Function:
+def transparent_wrapper[Function: Callable[..., Any]](function: Function) -> Function:
     """Keep Dynamo off this function, and leave it free to compile the user's code that the function calls."""
     return _skip_frames(function, callees_too=False)
 

@@ -1,7 +1,5 @@
 """Ranges around the methods of classes and objects that the user does not own, in loader workers too."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable

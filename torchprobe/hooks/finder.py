@@ -5,8 +5,6 @@ optimizer has stepped, and with no optimizer once a weight or its gradient has c
 evaluated is a `validation` step, or a `predict` step in a job that has nothing to train with.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any

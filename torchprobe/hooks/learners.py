@@ -1,7 +1,5 @@
 """What has been seen of a loop's models and optimizers. It tells training from evaluation, and trials apart."""
 
-from __future__ import annotations
-
 import weakref
 from enum import Enum, auto
 from functools import partial

@@ -1,7 +1,5 @@
 """Phases, and ranges per layer, for chosen models and optimizers inside steps that something else marks."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Iterable
 from functools import partial

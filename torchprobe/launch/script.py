@@ -64,14 +64,14 @@ def _absolute(path: str) -> str:
 def _become_main(program: Program, is_archive: bool) -> dict[str, Any]:
     """Set up `sys` for the program, and return the namespace of its `__main__`."""
     main = sys.modules["__main__"] = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={}, __loader__=BuiltinImporter)
+    vars(main).update(__builtins__=builtins, __loader__=BuiltinImporter)
     # A spawned worker's classes belong to `__mp_main__`. multiprocessing has pointed that name at our own script.
     sys.modules["__mp_main__"] = main
     python_flags = [word for word in sys.orig_argv[1 : -len(sys.argv)] if word != MODULE]
     sys.orig_argv = [sys.executable, *python_flags, *program.words]
     sys.argv = [program.switch or program.target, *program.arguments]
 
-    has_first_entry = not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
+    has_first_entry = not sys.flags.safe_path
     del sys.path[: int(has_first_entry)]
     if has_first_entry or is_archive:
         folder = _absolute(program.target) if is_archive else os.path.dirname(os.path.realpath(program.target))

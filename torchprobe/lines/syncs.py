@@ -50,7 +50,7 @@ class _WarningMatcher:
 
     pattern = _OUR_WARNINGS.pattern
 
-    def __init__(self, watch: "SyncWatch") -> None:
+    def __init__(self, watch: SyncWatch) -> None:
         self._watch = watch
 
     def __reduce__(self) -> tuple[Any, ...]:  # some libraries send the filters to their workers
@@ -178,7 +178,7 @@ class SyncWatch:
         self._busy_ns[part] += elapsed_ns - idle_ns
         self._polled_ns, self._was_idle, self._has_synced = now_ns, is_idle, False
 
-    def _recorded(self, event: "torch.cuda.Event | None") -> torch.cuda.Event:
+    def _recorded(self, event: torch.cuda.Event | None) -> torch.cuda.Event:
         event = event or torch.cuda.Event(enable_timing=True)
         event.record(self._stream)
         return event

@@ -6,7 +6,7 @@ been seen to take next to no time. Steps that are timed in full now and then sho
 
 import time
 from collections import deque
-from itertools import pairwise
+from itertools import pairwise, starmap
 from time import perf_counter_ns
 from typing import Any
 
@@ -131,7 +131,7 @@ class DeviceTimer(Listener):
             timing = self._ended.popleft()
             events, step = timing.events, timing.step
             if step.codes is timing.tape and not step.empty:  # else the tape has been shortened
-                rows.append(self._row(timing, list(map(elapsed_ms, events, events[1:]))))
+                rows.append(self._row(timing, list(starmap(elapsed_ms, pairwise(events)))))
             self._pool += events[:-1] if timing.lends_last_event else events
         if rows:
             self._table.extend(rows)

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable
 from functools import partial
 from itertools import repeat
-from operator import attrgetter, itemgetter, methodcaller
+from operator import attrgetter, call, itemgetter
 from types import SimpleNamespace
 
 from torchprobe.common.patches import Handle
@@ -29,7 +29,7 @@ class GarbageRanges(Listener):
         self._handle.on_remove(gc.callbacks.remove, keep_details)
         generations = map(itemgetter("generation"), map(attrgetter("start"), repeat(details)))
         calls = map(self._pushes_and_pops.__getitem__, generations)
-        around_collections(self._handle, *((methodcaller("__call__"), map(itemgetter(at), calls)) for at in (0, 1)))
+        around_collections(self._handle, *((call, map(itemgetter(at), calls)) for at in (0, 1)))
         self._handle.on_remove(now.watch(self._follow_the_domain))
 
     def _follow_the_domain(self, step: Step | None = None) -> None:

@@ -35,7 +35,7 @@ def take_recording() -> Recording:
     members = {group: ranks for group, ranks in listed.items() if not isinstance(group, int)}
     nccl_ids = {group.group_name: uid for group in members if (uid := _nccl_id(group)) is not None}
     recording, collectives = Recording(uses_nccl=bool(nccl_ids)), Collectives()
-    content = c10d._dump_fr_trace()  # type: ignore[attr-defined]
+    content = c10d._dump_fr_trace()
     if (dump := pickle.loads(content))["pg_config"] or dump.get("entries"):
         recording.dumps["gloo"], collectives = content, digest_dump(dump)
     if nccl_ids:

@@ -1,11 +1,9 @@
 """Looks at this process's threads, from a thread of ours."""
 
-import gc
 import inspect
 import sys
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from types import FrameType
 
 from msgspec import structs
@@ -29,22 +27,9 @@ def encodable(frame: Frame | None) -> Frame | None:
     return frame and Frame(printable(frame.file), frame.line, printable(frame.function))
 
 
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Before Python 3.12, a collection inside the calls that list all threads can deadlock."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def all_threads() -> dict[int, tuple[str, Stack]]:
     """The name and stack of each thread that is not ours, by id. Only for a job that stands still."""
-    with _without_collections():
-        ids = list(sys._current_exceptions())
+    ids = list(sys._current_exceptions())
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     stacks = {thread_id: frames_of(thread_id) for thread_id in ids}
     return {
@@ -61,16 +46,13 @@ def all_threads() -> dict[int, tuple[str, Stack]]:
 
 def exception_being_handled(thread_id: int | None) -> str | None:
     """The name of its type. Only for a job that stands still."""
-    with _without_collections():
-        found: object = sys._current_exceptions().get(thread_id or 0)
-    error = found[1] if type(found) is tuple else found  # before Python 3.12 it is as from sys.exc_info
+    error = sys._current_exceptions().get(thread_id or 0)
     return None if error is None or issubclass(type(error), StopIteration) else type(error).__name__
 
 
 def rank_in_rendezvous(thread_id: int | None) -> tuple[int, int] | None:
     """The rank and world size that the thread has passed to `init_process_group`, in which it stands."""
-    with _without_collections():
-        frame: FrameType | None = sys._current_frames().get(thread_id or 0)
+    frame: FrameType | None = sys._current_frames().get(thread_id or 0)
     while frame and not (
         frame.f_code.co_name == "init_process_group" and "distributed_c10d" in frame.f_code.co_filename
     ):

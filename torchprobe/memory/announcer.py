@@ -57,7 +57,7 @@ class _Announcer:
 
     def say_at_exit(self) -> None:
         """The diagnosis of the error that ended the job is repeated, if it was printed before the traceback."""
-        fatal = None if is_interactive() else getattr(sys, "last_value", None)
+        fatal = None if is_interactive() else getattr(sys, "last_exc", None)
         if self._last and not self._unsaid and fatal is not None and out_of_memory_in(fatal):
             self._unsaid.append(self._last)
         self.say_now()

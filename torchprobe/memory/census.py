@@ -213,8 +213,8 @@ class CensusTaker:
         walk = self._walk
         named: list[tuple[object, str]] = [(vars(sys).get("last_value"), "sys.last_value")]
         named += [(error, path.name) for error, path in walk.errors]
-        handled = sys._current_exceptions().values()  # type: ignore[attr-defined, unused-ignore]
-        named += [(one[1] if type(one) is tuple else one, "sys.exception()") for one in handled]
+        handled = sys._current_exceptions().values()
+        named += [(error, "sys.exception()") for error in handled]
         keepers = []
         for error, name in named:
             if id(error) == own_id and is_a(error, BaseException):

@@ -17,7 +17,6 @@ _class_flags = type.__dict__["__flags__"].__get__
 
 _DEFINED_AT_RUN_TIME = 1 << 9
 _IMMUTABLE = 1 << 8
-_REFERENCES_OF_AN_UNSHARED_DICT = 3  # from the frame, from our variable and from the call that counts them
 _MAX_NAME_LENGTH = 60
 
 
@@ -48,16 +47,7 @@ def is_literal_name(key: object) -> bool:
 
 def frame_variables(frame: FrameType) -> dict[str, Any]:
     """A copy of a function's local variables. Other frames have none of their own."""
-    code = frame.f_code
-    if not code.co_flags & inspect.CO_OPTIMIZED:
-        return {}
-    live = frame.f_locals
-    variables = dict(live.items())
-    # Before Python 3.13 the frame keeps that dict, and so every value in it, even after the job's `del`.
-    if type(live) is dict and sys.getrefcount(live) <= _REFERENCES_OF_AN_UNSHARED_DICT:
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            live.pop(name, None)
-    return variables
+    return dict(frame.f_locals) if frame.f_code.co_flags & inspect.CO_OPTIMIZED else {}
 
 
 class AttributeReader:

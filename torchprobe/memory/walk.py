@@ -57,7 +57,7 @@ class Path(NamedTuple):
     keeper: Keeper | None = None
     keeper_length: float = 0
 
-    def then(self, step: str) -> "Path":
+    def then(self, step: str) -> Path:
         return Path((self.name + step)[:_MAX_NAME_LENGTH], self.function, self.keeper, self.keeper_length)
 
 

@@ -8,6 +8,7 @@ Only the contents of fields change, so no length inside a chunk does. Any other 
 import mmap
 import struct
 from collections.abc import Iterator
+from itertools import starmap
 from pathlib import Path
 from typing import BinaryIO
 
@@ -139,7 +140,7 @@ def _rewrite(data: Buffer, out: BinaryIO) -> None:
         if name == _MAIN_SECTION:
             offsets = _write_main_section(data, start, end, offsets, out)
         elif name == _OFFSETS_SECTION:
-            out.write(_field(1, bytes(data[codec_start:codec_end])) + b"".join(map(_field, offsets, offsets.values())))
+            out.write(_field(1, bytes(data[codec_start:codec_end])) + b"".join(starmap(_field, offsets.items())))
         else:
             out.write(data[start:end])
         index += _field(1, _field(1, name) + _field(2, new_start) + _field(3, out.tell() - new_start))

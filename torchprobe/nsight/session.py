@@ -1,7 +1,5 @@
 """An nsys that we started: the private folder in which it writes, and the ledger that says which report is which."""
 
-from __future__ import annotations
-
 import fcntl
 import json
 import os

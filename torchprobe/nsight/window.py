@@ -1,7 +1,5 @@
 """Opens and closes an Nsight window: cudaProfilerStart/Stop, and the NVTX range that our own nsys waits for."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -20,7 +18,7 @@ from torchprobe.log import harmless, warn_once
 from torchprobe.nsight.booking import Booking
 from torchprobe.nsight.session import TRIGGER_DOMAIN, TRIGGER_RANGE, Report, Session, Share, current_session
 from torchprobe.nsight.termination import before_dying_of_sigterm
-from torchprobe.recording.blocks import Block, Function
+from torchprobe.recording.blocks import Block
 from torchprobe.recording.ranges import start_range
 from torchprobe.recording.state import now
 from torchprobe.rundir import ranks
@@ -182,7 +180,7 @@ class Capture(Block):
 @overload
 def capture() -> Capture: ...
 @overload
-def capture(function: Function, /) -> Function: ...
+def capture[Function: Callable[..., Any]](function: Function, /) -> Function: ...
 @never_compiled
 def capture(function: Any = None, /) -> Any:
     """One Nsight window, as a block or a decorator."""

@@ -1,7 +1,5 @@
 """Where metrics and finished files can be sent. Each client is recognised by its methods, so none is imported."""
 
-from __future__ import annotations
-
 import os
 import posixpath
 import re

@@ -1,19 +1,16 @@
 """Context managers that also decorate functions, generators and coroutines."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import AsyncGenerator, Callable, Generator
 from contextlib import AbstractContextManager
 from types import TracebackType
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from torch.compiler import is_dynamo_compiling
 
 from torchprobe.common.torch_private import compile_as_nullcontext, transparent_wrapper
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 Manager = AbstractContextManager[Any]
 
 
@@ -43,7 +40,7 @@ class Block:
         """The form of this block that other tasks may run inside."""
         return self
 
-    def __call__(self, function: Function) -> Function:
+    def __call__[Function: Callable[..., Any]](self, function: Function) -> Function:
         if isinstance(function, staticmethod | classmethod):
             return cast(Function, type(function)(self(function.__func__)))
         if inspect.isgeneratorfunction(function):

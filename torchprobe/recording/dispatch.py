@@ -1,7 +1,5 @@
 """Calls listeners, and keeps their failures away from the job."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any

@@ -41,7 +41,7 @@ def _fatal_error() -> BaseException | None:
     leaving = sys.exc_info()[1]  # a multiprocessing worker is still unwinding
     if isinstance(leaving, SystemExit) and leaving.code and leaving.__context__:
         return leaving.__context__
-    return leaving or (None if is_interactive() else getattr(sys, "last_value", None))
+    return leaving or (None if is_interactive() else getattr(sys, "last_exc", None))
 
 
 def _close_all() -> None:

@@ -1,7 +1,5 @@
 """What the timeline keeps for a step, and what it needs of a phase."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, Protocol
 

@@ -1,7 +1,5 @@
 """NVTX ranges and marks. Only this file calls the `nvtx` package."""
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Callable
 from functools import cache, partial

@@ -1,7 +1,5 @@
 """The running side of a Probe, as listeners see it. `torchprobe.events.Run` documents each member."""
 
-from __future__ import annotations
-
 import os
 import platform
 import threading
@@ -14,7 +12,7 @@ from typing import Any
 
 import torch
 
-from torchprobe.common import cuda_start
+from torchprobe.common import cuda_start, fork_warning
 from torchprobe.common.allocator_totals import allocator_totals
 from torchprobe.common.patches import Handle
 from torchprobe.common.threads import start_thread
@@ -61,6 +59,7 @@ class ActiveRun:
         timeline.on_batch = self._recorder.fold
         timeline.on_only_inferring = self._take_for_training
         timeline.pauses.time_collections(self.hooks)
+        fork_warning.leave_our_threads_out(self.hooks)
 
     def start_listeners(self) -> None:
         self._listeners.call("on_start", self)

@@ -4,8 +4,6 @@ A span is on every hot path, so each class's `__enter__` and `__exit__` are swap
 that is needed now. A `with` block binds both on entry, so a swap never unbalances one.
 """
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """`tp.span` and `tp.mark`. There is one cached span for each name, so that using one again makes nothing."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -13,7 +11,6 @@ from torchprobe.common.torch_private import never_compiled
 from torchprobe.errors import OptionError
 from torchprobe.events import MAX_SPAN_NAMES, PHASES
 from torchprobe.recording import ranges
-from torchprobe.recording.blocks import Function
 from torchprobe.recording.pauses import CHECKPOINT
 from torchprobe.recording.ranges import Category, Color, Payload
 from torchprobe.recording.span_kinds import Checkpoint, Phase, Span, note_checkpoint
@@ -35,7 +32,7 @@ def _make(name: object, domain: object, color: Color, category: Category) -> Spa
         return made
     try:
         ranges.color_number(color)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise OptionError(f"color={color!r} is not a colour. Write one like 'green', '#008000' or 0x008000.") from None
     text, domain_text = _text(name), None if domain is None else _text(domain)
     kind = Phase if text in PHASES else Checkpoint if domain_text == CHECKPOINT else Span
@@ -56,13 +53,13 @@ DATA, FORWARD, BACKWARD, OPTIMIZER = map(_own_phase, PHASES)
 
 
 @overload
-def span(name: Function, /) -> Function: ...
+def span[Function: Callable[..., Any]](name: Function, /) -> Function: ...
 @overload
 def span(
     name: str, domain: str | None = None, color: Color = None, category: Category = None, payload: Payload = None
 ) -> Span: ...
 @overload
-def span(
+def span[Function: Callable[..., Any]](
     *, domain: str | None = None, color: Color = None, category: Category = None, payload: Payload = None
 ) -> Callable[[Function], Function]: ...
 @never_compiled

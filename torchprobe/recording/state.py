@@ -1,7 +1,5 @@
 """What is running in this process now."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from threading import get_ident

@@ -1,14 +1,12 @@
 """The ways to mark steps by hand: `probe.steps`, `tp.step` and `tp.count`."""
 
-from __future__ import annotations
-
 import dis
 import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, TracebackType
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -26,7 +24,6 @@ from torchprobe.recording.state import now
 from torchprobe.recording.timeline import Timeline
 from torchprobe.schedule import stage_name
 
-Batch = TypeVar("Batch")
 _NO_BATCH: Any = object()
 
 
@@ -37,7 +34,7 @@ class _Pass:
         self.timeline, self.stage = timeline, stage
         self.by_a_for_statement = False
         self.step: OpenStep | None = None
-        self._earlier_errors = id(sys.exc_info()[1]), id(getattr(sys, "last_value", None))
+        self._earlier_errors = id(sys.exc_info()[1]), id(getattr(sys, "last_exc", None))
 
     @never_compiled
     def prepare(self, loader: object, last_length: int | None) -> int | None:
@@ -52,7 +49,7 @@ class _Pass:
 
     def abandon(self) -> None:
         if self.step and self.step.is_open:
-            for error in (sys.exc_info()[1], getattr(sys, "last_value", None)):
+            for error in (sys.exc_info()[1], getattr(sys, "last_exc", None)):
                 if error is not None and id(error) not in self._earlier_errors:
                     self.timeline.report(error)
             self.timeline.end(self.step)
@@ -65,7 +62,7 @@ def _is_in_a_for_statement(frame: FrameType | None) -> bool:
     return frame is not None and frame.f_code.co_code[frame.f_lasti] == dis.opmap["FOR_ITER"]
 
 
-class SteppedLoader(Generic[Batch]):
+class SteppedLoader[Batch]:
     """What `probe.steps` returns. It can be iterated again, and has the loader's length and attributes."""
 
     __slots__ = ("_accumulate", "_last_length", "_loader", "_stage", "_start_probe")

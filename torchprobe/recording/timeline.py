@@ -4,8 +4,6 @@ An ordinary step only reads the clock: each change of phase goes onto its tape, 
 a batch of them is folded into rows.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections import deque
 from collections.abc import Callable

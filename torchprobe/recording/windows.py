@@ -1,7 +1,5 @@
 """Which steps a schedule asks for, and the listener that opens and closes a window around them."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable
 

@@ -73,7 +73,7 @@ def _read(path: Path) -> Collectives:
         raise InputError(f"{path} holds more than {format_bytes(MAX_BYTES)}.")
     try:
         return digest_dump(orjson.loads(path.read_bytes().removeprefix(codecs.BOM_UTF8)))
-    except (ValueError, TypeError, LookupError, AttributeError):
+    except ValueError, TypeError, LookupError, AttributeError:
         raise InputError(f"cannot read {path} as {_EXPECTED}: it is cut off, or not laid out like one.") from None
 
 

@@ -30,7 +30,7 @@ def unpacked_size(path: Path) -> int:
     return stated if size <= stated <= size * MAX_PACKING_RATIO else size
 
 
-def read_blocks(path: Path, on_read: OnRead | None = None) -> Generator[bytes, None, None]:
+def read_blocks(path: Path, on_read: OnRead | None = None) -> Generator[bytes]:
     """A damaged gzip file gives the blocks before the damage, and then raises one of `kinds.GZIP_ERRORS`."""
     size, whole = path.stat().st_size, unpacked_size(path)
     if size > MAX_BYTES:

@@ -53,12 +53,12 @@ class Stretches:
     end: Array
 
     @classmethod
-    def covering(cls, start: Array, end: Array) -> "Stretches":
+    def covering(cls, start: Array, end: Array) -> Stretches:
         """The time that any of these intervals covers."""
         _, start, end = without_overlap(start, end)
         return cls(start, end).take(end > start)
 
-    def take(self, which: Array) -> "Stretches":
+    def take(self, which: Array) -> Stretches:
         return Stretches(self.start[which], self.end[which])
 
     @property
@@ -94,7 +94,7 @@ class Stretches:
         at = last_at_or_before(self.start, moments)
         return np.where(moments < pick(self.end, at, 0), at, NOTHING)
 
-    def cut_at(self, *moments: Array) -> "Stretches":
+    def cut_at(self, *moments: Array) -> Stretches:
         """The same time, in pieces that have none of these moments inside them."""
         if not len(self.start) or not any(map(len, moments)):
             return self
@@ -102,7 +102,7 @@ class Stretches:
         pieces = Stretches(edges[:-1], edges[1:]).take(edges[1:] > edges[:-1])
         return pieces.take(self.position_at(pieces.start) != NOTHING)
 
-    def split_by(self, other: "Stretches") -> tuple["Stretches", "Stretches"]:
+    def split_by(self, other: Stretches) -> tuple[Stretches, Stretches]:
         """What lies inside `other`, and what lies outside it."""
         pieces = self.cut_at(other.start, other.end)
         inside = other.position_at(pieces.start) != NOTHING

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import fields
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -36,8 +36,6 @@ _COPY_KINDS = {
 # Before torch 1.12, the ranges of `record_function` had the category of operators.
 _OLD_RANGE = re.compile(r"ProfilerStep#|Optimizer\.|enumerate\(DataLoader\)|nccl:|gloo:|## ")
 _OUR_FILE = re.compile(r"trace-.+?-([0-9]{1,15})(?:-([0-9]{1,15}))?(\.[0-9]+)?\.json(\.gz)?")
-
-_Table = TypeVar("_Table", bound=Rows)
 
 
 def read_trace(path: Path, recording: Recording, on_read: OnRead | None = None) -> Process:
@@ -147,7 +145,7 @@ class _Tables:
         correlation, size = _whole_number(arguments.correlation, NOTHING), _whole_number(arguments.size, 0)
         self._rows[Work].extend((start, end, name, device, kind, correlation, name, size, memory))
 
-    def finished(self, table: type[_Table]) -> _Table:
+    def finished[Table: Rows](self, table: type[Table]) -> Table:
         numbers = np.frombuffer(self._rows.pop(table, b""), np.int64).reshape(-1, len(fields(table)))
         rows = table(*(column.copy() for column in numbers.T))
         # Kineto writes 0 for a time that CUPTI did not give it.
@@ -162,10 +160,7 @@ class _Tables:
         return _whole_number(max(pids, key=pids.__getitem__, default=0), 0)
 
 
-_Otherwise = TypeVar("_Otherwise", bound=int | None)
-
-
-def _whole_number(value: object, otherwise: _Otherwise) -> int | _Otherwise:
+def _whole_number[Otherwise: int | None](value: object, otherwise: Otherwise) -> int | Otherwise:
     if isinstance(value, str) and value.isdecimal() and len(value) < 18:
         return int(value)
     return int(value) if isinstance(value, int | float) and 0 <= value < model.TIME_LIMIT else otherwise

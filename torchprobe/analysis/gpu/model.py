@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self
 
 import numpy as np
 
@@ -26,8 +26,6 @@ DIRECTIONS = {HOST_TO_DEVICE: "host_to_device", DEVICE_TO_HOST: "device_to_host"
 UNKNOWN_MEMORY, PAGEABLE, PINNED = range(3)
 
 NO_NAME = 0
-_Table = TypeVar("_Table", bound="Rows")
-_HostTable = TypeVar("_HostTable", bound="HostRows")
 
 
 class Names:
@@ -70,10 +68,10 @@ class Rows:
         return len(self.start)
 
     @classmethod
-    def empty(cls: type[_Table]) -> _Table:
+    def empty(cls) -> Self:
         return cls(*(np.zeros(0, np.int64) for _ in fields(cls)))
 
-    def take(self: _Table, which: Array) -> _Table:
+    def take(self, which: Array) -> Self:
         return type(self)(*(getattr(self, column.name)[which] for column in fields(self)))
 
     @property
@@ -92,7 +90,7 @@ class HostRows(Rows):
             kept[own[not_nested(self.start[own], self.end[own])]] = True
         return kept
 
-    def outermost(self: _HostTable) -> _HostTable:
+    def outermost(self) -> Self:
         return self.take(self.is_outermost())
 
 

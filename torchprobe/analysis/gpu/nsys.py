@@ -7,7 +7,7 @@ from dataclasses import fields
 from importlib import metadata
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -42,8 +42,6 @@ _COPY_KINDS = {
 }
 _MEMORY_KINDS = {model.PAGEABLE: 0, model.PINNED: 1}  # of ENUM_CUDA_MEM_KIND
 
-_Table = TypeVar("_Table", bound=Rows)
-
 
 def read_nsys(path: Path) -> Recording:
     recording = Recording("nsys", path)
@@ -71,7 +69,7 @@ def read_nsys(path: Path) -> Recording:
     return recording
 
 
-def _by_process(owner: Array, table: _Table) -> Callable[[int], _Table]:
+def _by_process[Table: Rows](owner: Array, table: Table) -> Callable[[int], Table]:
     rows = dict(groups(owner))
     return lambda process: table if len(rows) == 1 and process in rows else table.take(rows.get(process, owner[:0]))
 

@@ -56,8 +56,8 @@ def find_steps(process: Process, names: Names) -> Steps:
     ranges = ranges.take(not_nested(ranges.start, ranges.end))
     if len(ranges) > 1 and _is_empty_ending(process, int(ranges.start[-1])):
         ranges = ranges.take(np.arange(len(ranges) - 1))
-    number = np.array([numbers[name] for name in ranges.name.tolist()], np.int64)
-    number = np.where(number != NOTHING, number, ranges.payload)
+    in_name = np.array([numbers[name] for name in ranges.name.tolist()], np.int64)
+    number = np.where(in_name != NOTHING, in_name, ranges.payload)
     return Steps(ranges, number if np.all(number >= 0) else np.arange(len(ranges)))
 
 

@@ -138,7 +138,7 @@ class TraceFile:
         for attempt in (bytes, _mended):
             try:
                 decoded = _decode(attempt(document))
-            except (ValueError, ArithmeticError, msgspec.DecodeError):
+            except ValueError, ArithmeticError, msgspec.DecodeError:
                 continue
             except RecursionError:
                 raise InputError(f"{self._path} is nested too deeply to be a trace.") from None

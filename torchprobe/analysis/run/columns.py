@@ -47,7 +47,7 @@ class SpanTotal:
     """The most that it took in one step."""
     worst_step: int | None = None
 
-    def add(self, other: "SpanTotal") -> None:
+    def add(self, other: SpanTotal) -> None:
         self.count += other.count
         self.total_ns += other.total_ns
         if other.worst_ns > self.worst_ns:

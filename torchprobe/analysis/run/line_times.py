@@ -200,8 +200,10 @@ def _divided(
     totals = np.bincount(positions, weights)
     cpu = np.bincount(positions, weights * samples["cpu"]) / np.maximum(totals, 1e-12)
     times = [
-        StackTime(stack, evidence.places[stack], phase, part, pause, *figures)
-        for stack, *figures in zip(stacks.tolist(), totals.tolist(), counts.tolist(), cpu.tolist(), strict=True)
+        StackTime(stack, evidence.places[stack], phase, part, pause, total, count, busy)
+        for stack, total, count, busy in zip(
+            stacks.tolist(), totals.tolist(), counts.tolist(), cpu.tolist(), strict=True
+        )
     ]
     if steps is not None:
         for position, step, weight in zip(positions.tolist(), steps.tolist(), weights.tolist(), strict=True):

@@ -49,7 +49,7 @@ class RankProcess:
     numbers: dict[StageKey, Array] = field(default_factory=dict)
     """Its step numbers, in ascending order."""
 
-    def overlaps(self, other: "RankProcess") -> bool:
+    def overlaps(self, other: RankProcess) -> bool:
         """Whether both were making steps at the same time."""
         if self.steps_start_us is None or other.steps_start_us is None:
             return False

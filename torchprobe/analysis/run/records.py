@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -17,8 +17,7 @@ from torchprobe.rundir.files import FORMAT
 from torchprobe.rundir.schema import Attempt, Record
 
 Row = dict[str, Any]
-Converted = TypeVar("Converted")
-Convert = Callable[[list[Any]], Converted]
+type Convert[Converted] = Callable[[list[Any]], Converted]
 
 MAX_LINE_BYTES = 16 * 2**20
 MAX_DAMAGED_LINES = 1000
@@ -42,7 +41,7 @@ class Reader:
     def skipped_bytes(self, path: Path) -> int:
         return max(path.stat().st_size - self.tail_bytes, 0) if self.tail_bytes and path.is_file() else 0
 
-    def table(self, path: Path, convert: Convert[Converted], row_type: type = dict) -> Iterator[Converted]:
+    def table[Converted](self, path: Path, convert: Convert[Converted], row_type: type = dict) -> Iterator[Converted]:
         """Convert a table in batches of rows. A line is damaged if it is no `row_type` or if `convert` raises on it."""
         if not path.is_file():
             return
@@ -57,7 +56,7 @@ class Reader:
             self.on_read(len(piece))
             yield from batches
 
-    def rows(self, path: Path, row_type: type[Converted]) -> list[Converted]:
+    def rows[Converted](self, path: Path, row_type: type[Converted]) -> list[Converted]:
         """The whole of a table that is known to be short."""
         return [row for batch in self.table(path, list, row_type) for row in batch]
 
@@ -76,7 +75,9 @@ class Reader:
         return about | unusable | {"versions": {name: str(value) for name, value in attempt.versions.items()}}
 
 
-def _read_piece(path: Path, convert: Convert[Converted], row_type: type, piece: range) -> tuple[list[Converted], int]:
+def _read_piece[Converted](
+    path: Path, convert: Convert[Converted], row_type: type, piece: range
+) -> tuple[list[Converted], int]:
     """The converted batches of the lines that start in `piece`, and the number of damaged lines."""
     batches, damaged = [], 0
     for text in _whole_lines(path, piece):

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import starmap
 
 from torchprobe.common.frames import USER, Frame
 from torchprobe.common.units import counted, format_ms, format_share
@@ -57,7 +58,7 @@ def find_slow_lines(account: TimeAccount) -> list[SlowLine]:
             for depth, frame in enumerate(dict.fromkeys((*time.place.callers, time.place.frame))):
                 by_frame[frame].append(time)
                 depths[frame] = depth
-        large = [line for line in map(SlowLine, by_frame, by_frame.values()) if _is_large(line, account)]
+        large = [line for line in starmap(SlowLine, by_frame.items()) if _is_large(line, account)]
         if not large:
             return found
         found.append(max(large, key=lambda line: (depths[line.frame], line.ms)))

@@ -20,7 +20,7 @@ from .steps import TraceSteps
 
 
 class Device:
-    def __init__(self, index: int, snapshot: "Snapshot", segments: Sequence[Any], trace: Sequence[Any]) -> None:
+    def __init__(self, index: int, snapshot: Snapshot, segments: Sequence[Any], trace: Sequence[Any]) -> None:
         context, stacks = snapshot.context, snapshot.stacks
         failure = context.failure if context and context.failure and context.failure.device == index else None
         failures = [at for at, entry in enumerate(trace) if entry["action"] == "oom"]

@@ -88,7 +88,7 @@ def _latest(folder: RankFolder) -> tuple[int, StepProfile, StageLimits] | None:
 def _row(line: bytes) -> MemoryRow | None:
     try:
         return msgspec.json.decode(line, type=MemoryRow)
-    except (ValueError, msgspec.DecodeError, RecursionError):  # a kill may cut the last row short
+    except ValueError, msgspec.DecodeError, RecursionError:  # a kill may cut the last row short
         return None
 
 

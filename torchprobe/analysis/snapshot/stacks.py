@@ -83,7 +83,7 @@ class Stack:
             frame.function in ("backward", "grad") and frame.within("autograd/__init__") for frame in self.frames
         )
 
-    def runs_for(self, backward: "Stack") -> bool:
+    def runs_for(self, backward: Stack) -> bool:
         """Whether this is the autograd engine, at work for that call of `backward()`."""
         if not self.frames:
             return True

@@ -1,7 +1,6 @@
 """Whether a run hangs, and which ranks are to blame. Those that wait for them are never named."""
 
 from collections.abc import Hashable
-from typing import TypeVar
 
 from torchprobe.analysis.flight.waits import BLAME_THE_NETWORK, SAME_COLLECTIVES, Waits, follow_waits, group_by
 from torchprobe.common.rank_lists import name_ranks
@@ -11,8 +10,6 @@ from torchprobe.rundir.heartbeat import Place
 from .ranks import RankState, RunState
 from .standings import Standing, operation_of, standings, waits_in
 from .wording import Finding, at, clauses, doing, duration, place_keys, sentence, state_finding, when
-
-Item = TypeVar("Item")
 
 MAX_LIKE_FINDINGS = 8
 """More ranks than this in one place share a finding."""
@@ -101,7 +98,7 @@ def _furthest_behind(run: RunState, stuck: list[int]) -> tuple[list[int], bool]:
     return standings(run, behind)[-1].ranks, len(unsure) == 1
 
 
-def _one_by_one(like: list[Item]) -> list[list[Item]]:
+def _one_by_one[Item](like: list[Item]) -> list[list[Item]]:
     return [like] if len(like) > MAX_LIKE_FINDINGS else [[item] for item in like]
 
 

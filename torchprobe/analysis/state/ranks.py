@@ -146,7 +146,7 @@ def read_ranks(directory: Path, only: Collection[int] | None = None) -> RunState
         try:
             if state := read_heartbeat(folder):
                 states.append(state)
-        except (msgspec.DecodeError, UnicodeDecodeError):
+        except msgspec.DecodeError, UnicodeDecodeError:
             damaged.append(folder.path)
     if not states:
         return RunState({}, 0, damaged)
