@@ -10,6 +10,7 @@ import json
 import marshal
 import multiprocessing.process
 import os
+import re
 import runpy
 import select
 import signal
@@ -24,6 +25,8 @@ from importlib.util import MAGIC_NUMBER
 
 MAX_REQUEST_BYTES = 1 << 20
 PYC_HEADER_BYTES = 16
+# torch's bindings take what `gc.freeze` keeps at exit for a leak.
+_FROZEN_OBJECTS_REPORTED = re.compile(r"^nanobind: leaked .*?^See https://nanobind[^\n]*\n", re.DOTALL | re.MULTILINE)
 
 # This is the one frame that lies under the program's own. It takes itself out of the program's traceback.
 _SERVE = """
@@ -98,7 +101,7 @@ def _write_all(descriptor, text):
 
 def _read_all(descriptor):
     with open(descriptor) as stream:
-        return stream.read()
+        return _FROZEN_OBJECTS_REPORTED.sub("", stream.read())
 
 
 class Forked:

@@ -220,3 +220,15 @@ def test_a_fork_is_warned_of_only_if_the_job_has_threads_of_its_own(threads):
         for one in caught: print(one.category, one.filename, one.lineno, re.sub("[0-9]+", "", str(one.message)))
     """
     assert assert_same_as_python(script(source)).stdout.count("multi-threaded") == threads
+
+
+@pytest.mark.parametrize("method", ["forkserver", "spawn"])
+def test_a_loaders_worker_starts_no_probe(method):
+    source = f"""
+        import sys, torch
+        def has_a_probe(_): return "torchprobe.probe" in sys.modules
+        if __name__ == "__main__":
+            workers = dict(num_workers=1, multiprocessing_context={method!r})
+            print(list(torch.utils.data.DataLoader([0], collate_fn=has_a_probe, **workers)))
+    """
+    assert assert_same_as_python(script(source)).stdout == "[False]\n"

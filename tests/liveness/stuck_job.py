@@ -28,8 +28,8 @@ class Samples(torch.utils.data.Dataset):
         return 5 if due("left") or due("ended") else 8
 
     def __getitem__(self, index):
-        if due("worker", index) or due("spawned_worker", index):
-            time.sleep(FOR_EVER)  # worker spawned_worker
+        if due("worker", index) or due("spawned_worker", index) or due("forked_worker", index):
+            time.sleep(FOR_EVER)  # worker spawned_worker forked_worker
         if due("frozen_worker", index):
             ctypes.PyDLL(None).sleep(FOR_EVER)  # frozen_worker
         if due("worker_raises", index):
@@ -62,7 +62,10 @@ def main():
         dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=6 if FAULT == "timeout" else FOR_EVER))
         model = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    workers = {"num_workers": 2, "multiprocessing_context": "spawn" if "spawned" in FAULT else "fork"}
+    workers = {
+        "num_workers": 2,
+        "multiprocessing_context": {"spawned_worker": "spawn", "forked_worker": "fork"}.get(FAULT),
+    }
     loader = torch.utils.data.DataLoader(Samples(), **workers if "worker" in FAULT else {})
     group = dist.new_group() if FAULT == "skipped" else None
     for step, batch in enumerate(loader):

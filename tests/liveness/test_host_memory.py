@@ -1,5 +1,6 @@
 """Limits are read from files that the tests lay out as the kernel does."""
 
+import mmap
 import os
 import subprocess
 import sys
@@ -74,7 +75,8 @@ def test_one_warning_gives_the_steps_left(warnings, is_ours):
     now, kept = {"step": 0}, []
     watch = HostMemoryWatch(MemoryLimits(Path.cwd()), lambda: now["step"])
     for now["step"] in range(0, 200, 10):
-        kept.append(b"x" * 5 * MIB * is_ours)
+        kept.append(mmap.mmap(-1, 5 * MIB))  # new pages, where `bytes` may get some that are resident already
+        kept[-1].write(b"x" * 5 * MIB * is_ours)
         lay_out(version_2((402 + now["step"]) * MIB))
         watch.sample([])
     expected = "host memory will run out in about 498 steps: the cgroup has used 502 MiB of 1,000 MiB"

@@ -68,6 +68,7 @@ def hangs(*keys):
         ("lock", 1, 5, "lock"),
         ("worker", 2, 5, "loader"),
         ("spawned_worker", 1, 5, "loader"),
+        ("forked_worker", 1, 5, "loader"),
         ("frozen_worker", 1, 5, "loader"),
         ("frozen", 2, 5, "frozen"),
         ("left", 2, 4, "mismatch"),
@@ -149,6 +150,7 @@ def test_a_worker_that_dies_while_handing_over_a_batch_is_named():
             return multiprocessing.connection.Client, ("dead",)
     def collate(samples):
         return FromTheDying() if samples[0] == 4 else torch.ones(2)
+    multiprocessing.set_start_method("fork")
     for batch in torch.utils.data.DataLoader(range(9), num_workers=1, collate_fn=collate):
         model(batch).sum().backward(), optimizer.step()
     """
@@ -355,14 +357,17 @@ class Leaky(torch.utils.data.Dataset):
         return torch.ones(2)
 model = torch.nn.Linear(2, 2)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-for batch in torch.utils.data.DataLoader(Leaky(), num_workers=int(sys.argv[1])):
-    model(batch).sum().backward(); optimizer.step(); time.sleep(0.05)
+if __name__ == "__main__":
+    torch.multiprocessing.set_start_method(sys.argv[2])
+    for batch in torch.utils.data.DataLoader(Leaky(), num_workers=int(sys.argv[1])):
+        model(batch).sum().backward(); optimizer.step(); time.sleep(0.05)
 """
 
 
-@pytest.mark.parametrize(("workers", "process", "advice"), [(0, "main", "losses"), (2, "worker", "every worker")])
-def test_memory_growth_says_which_process_grows(workers, process, advice):
-    torchprobe("run", "--output=run", script(LEAK), workers)
+@pytest.mark.parametrize(("workers", "start_method"), [(0, "fork"), (2, "fork"), (2, "forkserver")])
+def test_memory_growth_says_which_process_grows(workers, start_method):
+    process, advice = ("worker", "every worker") if workers else ("main", "losses")
+    torchprobe("run", "--output=run", script(LEAK), workers, start_method)
     [found] = [found for found in report(RUN)["findings"] if found["kind"] == "memory_growth"]
     assert found["process"] == process and advice in found["action"]
     assert found["bytes_per_step"] == pytest.approx(2 * 2**20, rel=0.25)

@@ -91,6 +91,9 @@ def slow_backend(graph, _):
 
 
 if __name__ == "__main__":
+    if JOB in ("transform", "epoch_start"):  # the first process starts Python's fork server, which is start-up
+        (first := torch.multiprocessing.Process()).start()
+        first.join()
     if JOB == "transform":
         train(DataLoader(Samples(30), num_workers=6 if REMEDIED else 1))
     elif JOB == "epoch_start":

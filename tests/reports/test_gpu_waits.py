@@ -76,7 +76,7 @@ def test_watching_goes_together_with_cuda_graphs_and_forked_workers():
                 graph.replay()
                 print(doubled.sum().item())
             if step == 6:
-                print(list(torch.utils.data.DataLoader(range(2), num_workers=1)))
+                print(list(torch.utils.data.DataLoader(range(2), num_workers=1, multiprocessing_context="fork")))
             inputs.cpu()
         """
     )
@@ -116,7 +116,7 @@ def test_the_job_sees_no_warning_and_keeps_its_own_settings():
             if step == 4:
                 print(sys.getprofile(), torch.cuda.get_sync_debug_mode())
             if step == 5:
-                print(list(torch.utils.data.DataLoader(range(2), num_workers=1)))
+                print(list(torch.utils.data.DataLoader(range(2), num_workers=1, multiprocessing_context="fork")))
             if step == 6:
                 with cProfile.Profile():
                     loss.item()

@@ -14,7 +14,7 @@ from torchprobe.lines import stack_numbers
 from torchprobe.lines.compilations import without_values
 
 
-@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+@pytest.mark.parametrize("start_method", ["fork", "forkserver", "spawn"])
 def test_the_job_is_as_under_python(start_method):
     path = script(
         """

@@ -137,7 +137,7 @@ def test_a_trace_cut_anywhere_gives_what_is_there_or_the_cause(pack, any_piece_s
             b'{"traceEvents": [{"ph": "X", "cat": "v8", "name": "gc", "ts": 1, "dur": 1}]}',
             "no operator, range or kernel",
         ),
-        (b'{"traceEvents": [{"ph": "X", "x": ' + b"[" * 200_000, "nested too deeply"),
+        (b'{"traceEvents": [{"ph": "X", "x": ' + b"[" * 1_000_000, "nested too deeply"),
         (b"[" + b"0," * 2**20, "without a new event"),
         (b'{"a": "' + b"x" * 2**21, "without a new event"),
         (b"[" + b'{"ph": ?},' * 3000, "too damaged"),

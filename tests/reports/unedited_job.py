@@ -62,6 +62,9 @@ if job.compile:
 optimizer = torch.optim.AdamW(model.parameters())
 
 
+torch.multiprocessing.set_start_method("fork", force=True)  # this script has no guard around its loop
+
+
 def batches(count):
     samples = Samples(count * job.batch - 3)
     if job.loader:

@@ -4,6 +4,7 @@ import gc
 import sys
 from collections.abc import Callable
 from functools import cache
+from types import FrameType
 from typing import Any
 
 import torch
@@ -123,6 +124,13 @@ def backward_call(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple
 def loader_position(iterator: Any) -> tuple[object, int]:
     """The dataset behind a DataLoader's iterator, and the batches it has given in this pass."""
     return iterator._dataset, iterator._num_yielded
+
+
+def exit_codes_of_failed_workers(frame: FrameType) -> list[int]:
+    """If this is the frame in which a DataLoader found that its workers had gone. A signal is negative."""
+    is_that_frame = frame.f_code.co_name == "_try_get_data" and frame.f_code.co_filename.endswith("dataloader.py")
+    workers = frame.f_locals.get("failed_workers", ()) if is_that_frame else ()
+    return [worker.exitcode for worker in workers if worker.exitcode]
 
 
 def loader_batch_sampler(iterator: Any) -> object:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
+from threading import get_ident
 from types import ModuleType
 from typing import Any
 
@@ -16,6 +17,7 @@ from wrapt import register_post_import_hook
 
 from torchprobe import options
 from torchprobe.common.patches import Handle
+from torchprobe.common.thread_stacks import stack_of
 from torchprobe.launch import module_names
 from torchprobe.log import harmless
 from torchprobe.nsight.session import current_session
@@ -94,11 +96,18 @@ def _also_call(pickled_function: bytes, prepare: Callable[[str], dict[str, Any]]
     """A spawned worker unpickles what `prepare` returns before it does anything else."""
 
     def wrapper(name: str) -> dict[str, Any]:
+        # A loader's worker needs no Probe, and would pay for one in every epoch. Clashing names still need our care.
+        if _is_starting_a_loader() and not module_names.clashes:
+            return prepare(name)
         if (state := sys.modules.get("torchprobe.recording.state")) and state.now.timeline:
             state.now.timeline.delegated = True
         return {**prepare(name), "torchprobe": _CalledWhenUnpickled(pickled_function)}
 
     return wrapper
+
+
+def _is_starting_a_loader() -> bool:
+    return any(file.endswith("torch/utils/data/dataloader.py") for file, _, _ in stack_of(get_ident()))
 
 
 def _relaunch_ranks_with(patches: Handle, relaunch: list[str], launcher: ModuleType) -> None:

@@ -3,10 +3,12 @@
 import re
 import time
 import traceback
+from signal import strsignal
 
 from msgspec import structs
 
 from torchprobe.common.frames import Frame
+from torchprobe.common.torch_private import exit_codes_of_failed_workers
 from torchprobe.log import GPU_HAS_FAILED
 from torchprobe.rundir.heartbeat import Cause, Failure, Place
 from torchprobe.rundir.stack_dumps import phase_of, telling_frame
@@ -49,11 +51,18 @@ def describe_failure(error: BaseException, position: Place, placer: Placer) -> F
         there = [Frame(file, int(line), function) for file, line, function in _TRACEBACK_LINE.findall(text)]
         place = structs.replace(place, frame=encodable(telling_frame(there[::-1] + stack)))
     deaths = (match["signal"] for link in chain if (match := _WORKER_DIED.search(_text(link))))
-    signal = next(filter(None, deaths), "").strip()
+    signal = next(filter(None, deaths), "").strip() or _signal_in_exit_codes(error)
     # A worker that dies while it hands over a batch breaks the connection before torch has noticed its death.
     is_cut_off = place.activity == "loader" and issubclass(type(error), ConnectionError | EOFError)
     cause = "worker_died" if is_cut_off or signal else _cause(error)
     return Failure(type(error).__name__, place, time.time_ns() // 1000, cause, _SIGNAL_NAMES.get(signal))
+
+
+def _signal_in_exit_codes(error: BaseException) -> str:
+    """A fork server's workers are not the job's children, so torch's message does not name their signal."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    codes = (code for frame in frames for code in exit_codes_of_failed_workers(frame))
+    return next((strsignal(-code) or "" for code in codes if code < 0), "")
 
 
 def _chain(error: BaseException) -> list[BaseException]:
