@@ -26,7 +26,7 @@ from importlib.util import MAGIC_NUMBER
 MAX_REQUEST_BYTES = 1 << 20
 PYC_HEADER_BYTES = 16
 # torch's bindings take what `gc.freeze` keeps at exit for a leak.
-_FROZEN_OBJECTS_REPORTED = re.compile(r"^nanobind: leaked .*?^See https://nanobind[^\n]*\n", re.DOTALL | re.MULTILINE)
+_FROZEN_OBJECTS_REPORTED = re.compile(r"^nanobind: leaked .*?^See https://nanobind\S*\.html", re.DOTALL | re.MULTILINE)
 
 # This is the one frame that lies under the program's own. It takes itself out of the program's traceback.
 _SERVE = """

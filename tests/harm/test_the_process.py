@@ -232,3 +232,7 @@ def test_a_loaders_worker_starts_no_probe(method):
             print(list(torch.utils.data.DataLoader([0], collate_fn=has_a_probe, **workers)))
     """
     assert assert_same_as_python(script(source)).stdout == "[False]\n"
+
+
+def test_nothing_that_we_keep_is_reported_as_a_leak_at_exit():
+    assert_same_as_python(script(MODEL, "import torch._dynamo", UNEDITED), fresh=True)

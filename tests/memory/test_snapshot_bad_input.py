@@ -76,10 +76,10 @@ def test_what_is_no_file_or_too_large_is_refused_unread():
     [
         b"\x80\x04Nr\xff\xff\xff\x7f.",
         b"\x80\x04})" + b"\x85" * 1_000_000 + b"Ns.",
-        b"\x80\x04})" + b"2\x86" * 80 + b"Ns.",
+        b"\x80\x04}" + (b")" + b"2\x86" * 80 + b"Ns") * 2 + b".",
         snapshot([segment(0, *[block(1)] * 30_000)] * 30_000),
     ],
-    ids=["memo of 32 GB", "nested a million deep", "hash of 2**80 items", "one list shared over and over"],
+    ids=["memo of 32 GB", "nested a million deep", "equal keys of 2**80 items", "one list shared over and over"],
 )
 def test_a_small_file_cannot_take_much_memory_or_time(content, capfd):
     assert "far more memory, time or nesting" in refusal(saved(content))

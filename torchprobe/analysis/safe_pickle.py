@@ -20,6 +20,7 @@ from torchprobe.errors import InputError
 
 MAX_BYTES = 4 << 30
 MAX_GZIP_RATIO = 300
+_ZIP_MAGIC = b"PK\x03\x04"
 _GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK = 1 << 20
 _TOO_COSTLY = "it takes far more memory, time or nesting than a sound file of its size"
@@ -101,6 +102,8 @@ def _content(path: Path) -> bytes:
     if not path.is_file():
         raise InputError("it is not a regular file")
     content = path.read_bytes()
+    if content.startswith(_ZIP_MAGIC):
+        raise InputError("it is a zip archive, such as a checkpoint, and not a pickle")
     if not content.startswith(_GZIP_MAGIC):
         return content
     packed, unpacked = io.BytesIO(content), io.BytesIO()

@@ -41,7 +41,8 @@ def _referrers(targets: list[object], deadline: float) -> list[object] | None:
     """None if there is no time left. Unlike a list of all objects, this cannot hold one that is still being made."""
     if time.monotonic() + sys.getallocatedblocks() / _SCANNED_PER_SECOND > deadline:
         return None
-    return gc.get_referrers(*targets)
+    arguments = tuple(targets)
+    return [item for item in gc.get_referrers(*arguments) if item is not arguments]
 
 
 def all_plain_tensors(deadline: float) -> list[object]:

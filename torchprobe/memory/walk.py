@@ -164,7 +164,9 @@ class Walk:
 
     def _as_container(self, container: object, path: Path) -> Path:
         if (length := _length(container)) > path.keeper_length:
-            path = Path(path.name, path.function, self._keeper(path, class_name(type(container))), length)
+            only_passes_by = path.function and type(container) is tuple  # a library call's arguments
+            kind = TENSOR if only_passes_by else class_name(type(container))
+            path = Path(path.name, path.function, self._keeper(path, kind), length)
         return path.then("[*]")
 
     def _enter_module(self, module: ModuleType) -> None:

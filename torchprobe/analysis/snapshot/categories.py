@@ -31,13 +31,13 @@ def assign_roles(layout: Layout, census: Census) -> None:
 
 
 def set_workspaces_aside(history: History, census: Census) -> None:
-    """The first matrix product on a thread allocates a workspace for cuBLAS, which no tensor refers to."""
+    """A matrix product needs a workspace for cuBLAS, which no tensor refers to. Older torch keeps one a thread."""
     # The larger size is a common one for tensors, so it counts only where a census has looked for them.
     sizes = WORKSPACE_SIZES if census.references else WORKSPACE_SIZES[:1]
     referred = {address for reference in census.references for address in reference.blocks}
     found = [block for block in history.blocks if block.requested in sizes and block.freed is None]
     found = [block for block in found if not (block.has_role or block.address in referred)]
-    for block in found[:THREADS_WITH_WORKSPACES]:
+    for block in (*found[:THREADS_WITH_WORKSPACES], *history.passing_workspaces):
         block.category, block.has_role = OTHER, True
 
 

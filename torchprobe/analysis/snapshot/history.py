@@ -8,7 +8,7 @@ from typing import Any
 
 from torchprobe.rundir.values import whole
 
-from .layout import FREES, Block, Layout, block_size
+from .layout import FREES, WORKSPACE_SIZES, Block, Layout, block_size
 from .stacks import BACKWARD, NO_STACK, StackTable
 
 _RESERVING = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
@@ -50,6 +50,11 @@ class History:
     def peak_position(self) -> int:
         """The latest position at which the most memory was allocated."""
         return len(self.entries) - self.allocated[::-1].index(max(self.allocated))
+
+    @cached_property
+    def passing_workspaces(self) -> set[Block]:
+        """From torch 2.16 on, each matrix product takes cuBLAS's workspace anew, and gives it back at once."""
+        return {one for one in self.allocations if one.requested in WORKSPACE_SIZES and one.freed == one.born + 1}
 
     def live_at(self, position: int) -> list[Block]:
         return [block for block in self.blocks if block.is_live_at(position)]

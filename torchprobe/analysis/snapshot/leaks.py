@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import accumulate
+from math import prod
 from statistics import median
 from typing import NamedTuple
 
@@ -133,7 +134,8 @@ def _workload_grew(device: Device) -> bool:
     temporaries = [0] * (len(edges) + 1)
     for allocation in device.history.allocations:
         step = bisect_right(edges, allocation.born)
-        if allocation.freed is not None and bisect_right(edges, allocation.freed) == step:
+        is_temporary = allocation.freed is not None and bisect_right(edges, allocation.freed) == step
+        if is_temporary and allocation not in device.history.passing_workspaces:
             temporaries[step] += allocation.size
     alike = [size for size, start in zip(temporaries[1:-1], starts, strict=False) if start.stage == starts[-1].stage]
     half = len(alike) // 2
@@ -176,6 +178,9 @@ def _leak_since_last_totals(device: Device) -> Leak | None:
     if not reference or reference.tensors < _MIN_ITEMS or len(blocks := new_blocks(reference)) < _MIN_ITEMS:
         return None
     if not any(block.is_unrecorded for block in blocks):
+        return None
+    # The layers of a batch that is larger than any before it look just like the graphs of a few steps.
+    if reference.has_graph and earlier.shape and prod(earlier.shape) > prod(earlier.largest_shape or earlier.shape):
         return None
     trend = device.trends.get(oom.failure.moment.stage or "")
     before = min([earlier.last_allocated_bytes, *list(trend.recent if trend else ())[-_STEPS_OF_A_JUMP:]])

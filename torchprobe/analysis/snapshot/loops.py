@@ -28,7 +28,9 @@ class Loop(NamedTuple):
 
 def find_loop(history: History, starts: Sequence[int], grad_enabled: bool | None) -> Loop | None:
     """The loop that kept the most memory since the last of `starts`, the steps that are known."""
-    tail = history.allocations_from(starts[-1] if starts else 0)
+    tail = [
+        one for one in history.allocations_from(starts[-1] if starts else 0) if one not in history.passing_workspaces
+    ]
     births: dict[Stack, list[int]] = defaultdict(list)
     kept: Counter[Stack] = Counter()
     for allocation in tail:
@@ -38,7 +40,7 @@ def find_loop(history: History, starts: Sequence[int], grad_enabled: bool | None
     holder = next((stack for stack, size in kept.most_common() if size and len(births[stack]) >= _MIN_ROUNDS), None)
     if holder is None or _part_of_every_step(holder, history, starts):
         return None
-    body = history.allocations_from(births[holder][0])
+    body = [one for one in history.allocations_from(births[holder][0]) if one not in history.passing_workspaces]
     # The outermost loop is that of the rarest stack which turns up all the way through.
     first, last = births[holder][0], births[holder][-1]
     margin = (last - first) / 2
@@ -51,7 +53,7 @@ def find_loop(history: History, starts: Sequence[int], grad_enabled: bool | None
     rarest = min(throughout, key=lambda stack: (len(births[stack]), births[stack][0]))
     weights = sum(
         allocation.freed is None and allocation.phase not in (BACKWARD, OPTIMIZER)
-        for allocation in history.allocations[: -len(body)]
+        for allocation in history.allocations[: -len(history.allocations_from(first))]
     )
     return Loop(births[rarest], holder, _runs_steps(throughout, body, weights + history.older_blocks, grad_enabled))
 

@@ -71,11 +71,7 @@ def recognise(
     """
     lives = profile.lives if profile else []
     unknown = [block for block in layout.blocks.values() if block.is_unrecorded and not block.stack.frames]
-    kinds = {
-        address: TENSOR if reference.function and reference.kind == "tuple" else reference.kind  # a call's arguments
-        for reference in census.references
-        for address in reference.blocks
-    }
+    kinds = {address: reference.kind for reference in census.references for address in reference.blocks}
     # What a container keeps with no graph is more likely gathered over many steps than part of this one.
     gathered = [block for block in unknown if kinds.get(block.address, TENSOR) != TENSOR and not block.has_role]
     set_aside = {block.address for block in gathered} | {at for at, kind in kinds.items() if kind in (ERROR, CYCLE)}
