@@ -55,7 +55,9 @@ def percent(fraction):
 
 def summary(samples, show):
     """The median, and half the distance between the quartiles."""
-    low, median, high = statistics.quantiles(samples, method="inclusive") if len(samples) > 1 else samples * 3
+    if len(samples) == 1:
+        return show(samples[0])
+    low, median, high = statistics.quantiles(samples, method="inclusive")
     return f"{show(median)} ± {show((high - low) / 2).lstrip('+')}"
 
 

@@ -24,7 +24,8 @@ from harness import percent, print_row
 import torchprobe as tp
 from torchprobe.report.run_views import views
 
-STEPS, WARM_UP, ROUNDS = 500, 5, 5
+WARM_UP = 5
+ROUNDS_BY_STEPS = {500: 5, 5000: 3}
 PY_SPY = shutil.which("py-spy") or shutil.which("py-spy", path=Path(sys.executable).parent)
 
 
@@ -50,24 +51,24 @@ def train(steps):
 
 # Each gives the steps to loop over, and afterwards puts the share that it found into `found`.
 @contextmanager
-def nothing(found):
-    yield range(STEPS)
+def nothing(found, count):
+    yield range(count)
 
 
 @contextmanager
-def torchprobe(found):
+def torchprobe(found, count):
     with tp.Probe(output="run") as probe:
-        yield probe.steps(range(STEPS))
+        yield probe.steps(range(count))
     lines = views(Path("run")).report["lines"]
     found.append(sum(line["share"] for line in lines if line["line"] == planted.__code__.co_firstlineno + 1))
 
 
 @contextmanager
-def py_spy(found):
+def py_spy(found, count):
     command = [PY_SPY, "record", "--pid", str(os.getpid()), "--format", "raw", "--output", "stacks.txt"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as spy:
         spy.stdout.readline()  # it has attached
-        yield range(STEPS)
+        yield range(count)
         spy.send_signal(2)
         spy.stdout.read()
     stacks = [line.rpartition(" ") for line in Path("stacks.txt").read_text().splitlines() if ";train (" in line]
@@ -75,20 +76,20 @@ def py_spy(found):
 
 
 @contextmanager
-def pyinstrument(found):
+def pyinstrument(found, count):
     from pyinstrument import Profiler
 
     with Profiler() as profiler:
-        yield range(STEPS)
+        yield range(count)
     records = profiler.last_session.frame_records
     in_line = sum(seconds for stack, seconds in records if any(frame.startswith("planted") for frame in stack))
     found.append(in_line / sum(seconds for _, seconds in records))
 
 
 @contextmanager
-def torch_profiler(found):
+def torch_profiler(found, count):
     with torch.profiler.profile(with_stack=True) as profiler:
-        yield range(STEPS // 10)  # it keeps every call in memory
+        yield range(50)  # it keeps every call in memory
     profiler.export_chrome_trace("trace.json")
     events = json.loads(Path("trace.json").read_text())["traceEvents"]
     planted_us, all_us = (
@@ -97,20 +98,38 @@ def torch_profiler(found):
     found.append(planted_us / all_us)
 
 
-def measure(profiler):
+def measure(profiler, count):
     """The seconds of a step, and the share that was found. With no profiler that is the true share."""
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
         found = []
-        with profiler(found) as steps:
+        with profiler(found, count) as steps:
             seconds, true_share = train(steps)
     return seconds, found[0] if found else true_share
 
 
-def in_a_fork(profiler):
+def in_a_fork(profiler, count):
     with get_context("fork").Pool(1) as pool:
-        return pool.apply(measure, (profiler,))
+        return pool.apply(measure, (profiler, count))
+
+
+def compare(peers, count):
+    jobs = nothing, torchprobe, *peers.values()
+    rounds = [{job: in_a_fork(job, count) for job in jobs} for _ in range(ROUNDS_BY_STEPS[count])]
+    plain_seconds, true_share = (statistics.median(results[nothing][at] for results in rounds) for at in (0, 1))
+    costs = {job: [results[job][0] / plain_seconds - 1 for results in rounds] for job in jobs}
+    errors = {job: [abs(results[job][1] - true_share) for results in rounds] for job in jobs}
+    for name, peer in peers.items():
+        row = f"time added to {count:,} steps of {plain_seconds * 1000:.1f} ms"
+        print_row(row, costs[torchprobe], name, costs[peer], times=2, show=percent)
+    for name, peer in peers.items():
+        row = f"error in the line's share of {true_share:.0%}, {count:,} steps"
+        print_row(row, errors[torchprobe], name, errors[peer], at_most=0.1, show=points)
+
+
+def points(fraction):
+    return f"{100 * fraction:.1f} points"
 
 
 if __name__ == "__main__":
@@ -118,18 +137,5 @@ if __name__ == "__main__":
     peers = {"`torch.profiler(with_stack=True)`": torch_profiler}
     peers |= {"py-spy, 100 Hz": py_spy} if PY_SPY else {}
     peers |= {"pyinstrument": pyinstrument} if find_spec("pyinstrument") else {}
-    rounds = [{job: in_a_fork(job) for job in (nothing, torchprobe, *peers.values())} for _ in range(ROUNDS)]
-    plain_seconds, true_share = (statistics.median(results[nothing][at] for results in rounds) for at in (0, 1))
-    costs = {job: [results[job][0] / plain_seconds - 1 for results in rounds] for job in rounds[0]}
-    errors = {job: [abs(results[job][1] - true_share) for results in rounds] for job in rounds[0]}
-    for name, peer in peers.items():
-        print_row("finding a slow line: time added", costs[torchprobe], name, costs[peer], times=2, show=percent)
-    for name, peer in peers.items():
-        print_row(
-            f"error in that line's share of {true_share:.0%}",
-            errors[torchprobe],
-            name,
-            errors[peer],
-            at_most=0.1,
-            show=lambda error: f"{100 * error:.1f} points",
-        )
+    for count in ROUNDS_BY_STEPS:
+        compare(peers, count)

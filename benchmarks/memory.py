@@ -50,7 +50,7 @@ def mean_step(steps, span=nullcontext):
     return (time.perf_counter() - began) / STEPS_PER_TURN
 
 
-def launch_bound_step(rounds=7):
+def launch_bound_step(rounds=31):
     """A mean over whole runs, so that it includes inspected steps, with 85% of the GPU taken."""
     free, total = torch.cuda.mem_get_info()
     ballast = torch.empty(max(int(free - 0.15 * total), 0), dtype=torch.uint8, device="cuda")
@@ -69,7 +69,7 @@ def launch_bound_step(rounds=7):
     ways = probed, lambda: probed(memory=tp.Memory(stacks="python")), recorded
     bare, added = [mean_step(itertools.count())], [[] for _ in ways]
     for turn in range(rounds):
-        for way, shares in list(zip(ways, added, strict=True))[: 1 if turn % 3 else None]:
+        for way, shares in list(zip(ways, added, strict=True))[: 1 if turn % 10 else None]:
             seconds = way()
             bare.append(mean_step(itertools.count()))
             shares.append(seconds / statistics.mean(bare[-2:]) - 1)

@@ -76,10 +76,13 @@ def annotated_sample():
 
 def module_call_under_run(count=5000):
     """Last, since it patches torch for good."""
-    model, batch = nn.Sequential(*(nn.Identity() for _ in range(count))), torch.ones(1)
-    bare = min(seconds_of(model, batch) for _ in range(30))
+    layers, batch = [nn.Identity() for _ in range(count)], torch.ones(1)
+    models = {"outside any phase": nn.Sequential(*layers), "inside a model": nn.Sequential(nn.Linear(1, 1), *layers)}
+    bare = {where: min(seconds_of(model, batch) for _ in range(30)) for where, model in models.items()}
     watch_unmarked_loop(may_have_no_steps=True)
-    print_row("a module call under `torchprobe run`", [(seconds_of(model, batch) - bare) / count for _ in range(30)])
+    for where, model in models.items():
+        added = [(seconds_of(model, batch) - bare[where]) / count for _ in range(30)]
+        print_row(f"a module call under `torchprobe run`, {where}", added)
 
 
 def long_run(steps):

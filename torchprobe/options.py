@@ -59,7 +59,8 @@ class Memory:
     max_entries: int = 100_000
     """The allocator events that are kept."""
     stacks: str = "auto"
-    """`auto` records Python stacks only while memory is at risk; `python` always does; `all` adds C++ frames."""
+    """`auto` records Python stacks in early and inspected steps, and while memory grows;
+    `python` always does; `all` adds C++ frames."""
     reset_history: bool = False
     """Start the history afresh after each scheduled snapshot."""
     flamegraph: bool = True
