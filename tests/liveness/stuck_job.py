@@ -59,6 +59,7 @@ def main():
         time.sleep(FOR_EVER)  # start
     model = Model(4, 1)
     if RANKS > 1:
+        os.environ["TORCH_FR_BUFFER_SIZE"] = "2000"  # the flight recorder is off by default in torch 2.10
         dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=6 if FAULT == "timeout" else FOR_EVER))
         model = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

@@ -411,7 +411,8 @@ def test_nccl_counts_are_read_while_the_gpu_is_busy():
 
 def test_a_rank_outside_a_group_follows_the_wait_through_it():
     source = """
-    import torch.distributed as dist
+    import os, torch.distributed as dist
+    os.environ["TORCH_FR_BUFFER_SIZE"] = "2000"
     dist.init_process_group("gloo")
     rank, first, second = dist.get_rank(), dist.new_group([0, 1]), dist.new_group([1, 2])
     def exchange(step):
