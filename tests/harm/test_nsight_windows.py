@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from loops import MODEL, UNEDITED, captured_numbers, during
+from loops import MODEL, UNEDITED, captured_numbers, captures, during
 from support import lacking, python, running, script, torchprobe, wait_until, warnings_in
 
 STUCK_GPU = """
@@ -134,3 +134,13 @@ def test_nsys_is_told_which_gpus_are_the_jobs_and_nothing_else():
     env = {"PATH": Path("bin").absolute(), "CUDA_VISIBLE_DEVICES": "2,3", "TOKEN": "canary"}
     torchprobe("run", "--capture=1", script(""), env=env)
     assert Path("seen").read_text() == "2,3/\n"
+
+
+@pytest.mark.nsys
+def test_an_nsys_that_dies_before_the_job_starts_is_tried_again():
+    wrapper, died = Path("bin/nsys").absolute(), Path("died").absolute()
+    once = f'[ "$1" = profile ] && mkdir {died} && exit 1'
+    script(f'#!/bin/sh\n{once}\nexec {shutil.which("nsys")} "$@"', name=wrapper).chmod(0o755)
+    path = {"PATH": f"{wrapper.parent}:{os.environ['PATH']}"}
+    done = torchprobe("run", "--capture=1", "--output=run", script(MODEL, UNEDITED), env=path)
+    assert died.exists() and done.stdout.count("loss") == 1 and len(captures()) == 1

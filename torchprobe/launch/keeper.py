@@ -18,12 +18,24 @@ from torchprobe.nsight.leftovers import NamelessStreams
 from torchprobe.nsight.session import Session
 
 _POLL_SECONDS = 0.05
+_TRIES_TO_START = 3
+"""On a busy machine, nsys now and then loses its own agent before it has started anything."""
 
 
 def _keep(session: Session, program: str, extra: list[str]) -> None:
     prompt_reports = session.settings["prompt_reports"]
     nsys.check_that_it_delivers(program, session.folder / "trial", prompt_reports)
     profile = nsys.profile_command(program, session.folder, prompt_reports, extra)
+    start_thread("hiding nsys's raw files", lambda: _hide_streams_for_ever(session.folder))
+    for _ in range(_TRIES_TO_START):
+        _run_nsys(session, profile)
+        if session.job_file.exists():
+            deliver_the_rest(session)
+            return
+    raise InputError(f"nsys did not start the script: {why_no_report(session.folder, session.log)}")
+
+
+def _run_nsys(session: Session, profile: list[str]) -> None:
     with session.log.open("w") as log:
         process = subprocess.Popen(
             [*profile, sys.executable, "-IS", stub.__file__],
@@ -31,15 +43,11 @@ def _keep(session: Session, program: str, extra: list[str]) -> None:
             stderr=log,
             env=nsys.environment_for(session.folder),
         )
-    start_thread("hiding nsys's raw files", lambda: _hide_streams_for_ever(session.folder))
     while process.poll() is None:
         with harmless("delivering Nsight reports"):
             deliver_whole_reports(session)
         with suppress(subprocess.TimeoutExpired):
             process.wait(_POLL_SECONDS)
-    if not session.job_file.exists():
-        raise InputError(f"nsys did not start the script: {why_no_report(session.folder, session.log)}")
-    deliver_the_rest(session)
 
 
 def _hide_streams_for_ever(folder: Path) -> None:

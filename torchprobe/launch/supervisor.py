@@ -145,7 +145,8 @@ def supervise(command: Sequence[str], nsys_args: Sequence[str]) -> NoReturn:
         if keeper.poll() is not None:
             sys.exit(2)
 
-    connection = listener.accept()[0]
+    with listener:  # no later try may wait for it
+        connection = listener.accept()[0]
     socket.send_fds(connection, [b"."], job["files"])
     connection.sendall(json.dumps(job).encode() + b"\n")
     replies = connection.makefile()
