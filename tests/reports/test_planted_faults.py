@@ -93,6 +93,7 @@ def test_a_leak_on_the_gpu_is_growth_and_then_the_cause_of_running_out():
         report["findings"] = [found for found in report["findings"] if found["kind"] not in ("host_bound", "crash")]
     assert healthy["findings"] == [] and healthy["stages"]["train"]["phases"]["forward"]["device_ms"] is not None
     assert gist(growing["findings"], "memory") == [("memory_growth", "device")]
+    assert healthy["gpu_memory"]["largest_batch"] and growing["gpu_memory"]["largest_batch"] is None
     leak, growth = failed["findings"]
     assert (leak["kind"], leak["rank"], growth["kind"]) == ("leak", 0, "memory_growth")
     assert "kept.append" in JOB.read_text().splitlines()[leak["line"] - 1]

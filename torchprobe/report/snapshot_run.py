@@ -12,7 +12,7 @@ from .snapshot_text import made_of
 def gpu_memory_lines(memory: dict[str, Any]) -> list[str]:
     """The first two are enough for a summary."""
     peak, usable = format_bytes(memory["peak_bytes"]), format_bytes(memory["usable_bytes"])
-    lines = [f"GPU memory peaks at {peak} of {usable}: {made_of(memory['categories'])}."]
+    lines = [f"GPU memory peaks at {peak} of {usable} in step {memory['step']}: {made_of(memory['categories'])}."]
     batch, largest = memory["batch_size"], memory["largest_batch"]
     if largest and largest > batch:
         lines.append(f"A batch of {largest:,} would fit on this GPU; it is {batch:,} now.")

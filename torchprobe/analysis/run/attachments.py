@@ -38,6 +38,9 @@ def add_gpu_memory(report: dict[str, Any], folders: list[RankFolder]) -> None:
         from torchprobe.analysis.snapshot.gpu_memory import gpu_memory
 
         report["gpu_memory"] = gpu_memory(folders)
+    is_growing = any(found.get("memory") == "device" for found in report["findings"])
+    if report["gpu_memory"] and is_growing:  # no batch fits for long
+        report["gpu_memory"]["largest_batch"] = None
 
 
 def add_sources(analysis: RunAnalysis) -> None:
