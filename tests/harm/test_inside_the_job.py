@@ -45,6 +45,7 @@ def test_no_interrupt_is_lost_in_a_collection_a_finalizer_or_a_guard(flags):
                 lost += 1
             except Preempted: pass
         print("lost", lost)
+        gc.unfreeze()  # or Triton's bindings report a leak at exit
     """
     assert same(source, flags=flags).stdout == "lost 0\n"
 
