@@ -53,7 +53,7 @@ class History:
 
     @cached_property
     def passing_workspaces(self) -> set[Block]:
-        """From torch 2.16 on, each matrix product takes cuBLAS's workspace anew, and gives it back at once."""
+        """In torch 2.16, each matrix product takes cuBLAS's workspace anew, and gives it back at once."""
         return {one for one in self.allocations if one.requested in WORKSPACE_SIZES and one.freed == one.born + 1}
 
     def live_at(self, position: int) -> list[Block]:
@@ -65,6 +65,10 @@ class History:
 
     def allocations_from(self, position: int) -> list[Block]:
         return self.allocations[bisect_left(self.allocations, position, key=lambda block: block.born) :]
+
+    def tensors_from(self, position: int) -> list[Block]:
+        """Those allocations, less cuBLAS's passing workspaces, which say nothing about the job."""
+        return [block for block in self.allocations_from(position) if block not in self.passing_workspaces]
 
     def _replay(self, stacks: StackTable, reserving: list[int]) -> dict[int, Block]:
         # A free has up to two entries, and either kind may have been skipped.

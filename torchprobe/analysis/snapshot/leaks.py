@@ -132,10 +132,9 @@ def _workload_grew(device: Device) -> bool:
     starts = device.steps.starts[-_MAX_STEPS:]
     edges = [start.position for start in starts]
     temporaries = [0] * (len(edges) + 1)
-    for allocation in device.history.allocations:
+    for allocation in device.history.tensors_from(0):
         step = bisect_right(edges, allocation.born)
-        is_temporary = allocation.freed is not None and bisect_right(edges, allocation.freed) == step
-        if is_temporary and allocation not in device.history.passing_workspaces:
+        if allocation.freed is not None and bisect_right(edges, allocation.freed) == step:
             temporaries[step] += allocation.size
     alike = [size for size, start in zip(temporaries[1:-1], starts, strict=False) if start.stage == starts[-1].stage]
     half = len(alike) // 2

@@ -28,9 +28,7 @@ class Loop(NamedTuple):
 
 def find_loop(history: History, starts: Sequence[int], grad_enabled: bool | None) -> Loop | None:
     """The loop that kept the most memory since the last of `starts`, the steps that are known."""
-    tail = [
-        one for one in history.allocations_from(starts[-1] if starts else 0) if one not in history.passing_workspaces
-    ]
+    tail = history.tensors_from(starts[-1] if starts else 0)
     births: dict[Stack, list[int]] = defaultdict(list)
     kept: Counter[Stack] = Counter()
     for allocation in tail:
@@ -40,7 +38,7 @@ def find_loop(history: History, starts: Sequence[int], grad_enabled: bool | None
     holder = next((stack for stack, size in kept.most_common() if size and len(births[stack]) >= _MIN_ROUNDS), None)
     if holder is None or _part_of_every_step(holder, history, starts):
         return None
-    body = [one for one in history.allocations_from(births[holder][0]) if one not in history.passing_workspaces]
+    body = history.tensors_from(births[holder][0])
     # The outermost loop is that of the rarest stack which turns up all the way through.
     first, last = births[holder][0], births[holder][-1]
     margin = (last - first) / 2

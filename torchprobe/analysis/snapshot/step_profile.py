@@ -82,8 +82,7 @@ def profile_step(device: Device, step: InspectedStep, expandable_segments: bool)
                 block.category = TEMPORARIES
                 fixed.add(block)
 
-    of_tensors = [block for block in history.allocations_from(start) if block not in history.passing_workspaces]
-    workspaces = _sizes_of_convolution_workspaces(of_tensors)
+    workspaces = _sizes_of_convolution_workspaces(history.tensors_from(start))
     fixed.update(block for block in blocks if block.requested in workspaces)
     squares = _sizes_of_batch_squares(step)
     stacks: dict[Stack, int] = {}
