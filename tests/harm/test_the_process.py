@@ -212,9 +212,10 @@ def test_a_child_that_is_ended_as_it_is_forked_does_not_take_the_job_with_it():
 @pytest.mark.parametrize("threads", [0, 1])
 def test_a_fork_is_warned_of_only_if_the_job_has_threads_of_its_own(threads):
     source = f"""
-        import os, re, threading, time, warnings, torch
+        import os, pickle, re, threading, time, warnings, torch
         for _ in range({threads}): threading.Thread(target=time.sleep, args=[60], daemon=True).start()
         for _ in range(3): torch.nn.Linear(1, 1)(torch.ones(1)).backward()
+        print(pickle.loads(pickle.dumps(os.fork)) is os.fork)
         with warnings.catch_warnings(record=True, action="always") as caught:
             os.waitpid(os.fork() or os._exit(0), 0)
         for one in caught: print(one.category, one.filename, one.lineno, re.sub("[0-9]+", "", str(one.message)))

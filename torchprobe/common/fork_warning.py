@@ -5,6 +5,7 @@ import re
 import signal
 import warnings
 from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
 
 from torchprobe.common.patches import Handle
@@ -20,6 +21,7 @@ def leave_our_threads_out(handle: Handle) -> None:
 
 
 def _warning_only_of_the_jobs_threads(original: Callable[[], int]) -> Callable[[], int]:
+    @wraps(original)
     def fork() -> int:
         # `catch_warnings` would make Python repeat the warnings that it has shown already.
         filters: list[object] = warnings.filters  # type: ignore[assignment]
@@ -34,6 +36,7 @@ def _warning_only_of_the_jobs_threads(original: Callable[[], int]) -> Callable[[
                 warnings.warn(_MESSAGE.format(os.getpid()), DeprecationWarning, stacklevel=2)
         return child
 
+    fork.__module__ = "os"  # pickle looks it up there, and `posix` still has the original
     return fork
 
 
